@@ -1,0 +1,105 @@
+"""Every exception and warning that the package raises."""
+
+import pickle
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from tango.common.exceptions import ConfigurationError
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One object that needs the user's attention, and where to find it."""
+
+    path: str
+    """A Python expression that evaluates to the object, such as ``dataset.readers['a']``."""
+    type_name: str
+    reason: str
+    fix: str
+    count: int = 1
+    """How many like objects this stands for; ``path`` leads to the first."""
+
+
+def format_problems(problems: Sequence[Problem]) -> str:
+    width = min(60, max((len(problem.path) for problem in problems), default=0))
+    lines = []
+    for problem in problems:
+        more = f" (and {problem.count - 1:,} more like it)" if problem.count > 1 else ""
+        lines.append(f"  {problem.path:<{width}}    {problem.type_name}{more}")
+        lines.append(f"      {problem.reason} {problem.fix}".rstrip())
+    return "\n".join(lines)
+
+
+def did_you_mean(name: object, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest choice; or nothing."""
+    close = get_close_matches(str(name), list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+class SafeLoaderError(ConfigurationError):
+    """A mistake that the user can mend. The message is complete without a traceback."""
+
+
+class UnpicklableError(SafeLoaderError):
+    """Some objects cannot be sent to another process. ``problems`` lists them all."""
+
+    def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
+        super().__init__(message)
+        self.problems = list(problems)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message, self.problems)
+
+    @classmethod
+    def listing(
+        cls,
+        problems: Sequence[Problem],
+        step: str | None = None,
+        action: str = "send {} to its DataLoader workers",
+    ) -> "UnpicklableError":
+        count = sum(problem.count for problem in problems)
+        objects = f"{count:,} object{'s' if count != 1 else ''}"
+        subject = f'step "{step}"' if step else "this program"
+        heading = f"{subject} cannot {action.format(objects)}."
+        return cls(f"{heading}\n{format_problems(problems)}", problems)
+
+
+class InputError(SafeLoaderError, ValueError):
+    """An option, path or name is wrong. It is a ``ValueError`` too, as torch's would be."""
+
+
+class MissingFileError(InputError, FileNotFoundError):
+    """A path or glob names no file."""
+
+
+class Refusal(pickle.PicklingError, TypeError):
+    """Reopening one handle would not give the same data. Picklers raise both base classes."""
+
+    def __init__(self, reason: str, fix: str = "") -> None:
+        super().__init__(reason, fix)
+        self.reason, self.fix = reason, fix
+
+    def __str__(self) -> str:
+        return f"{self.reason} {self.fix}".rstrip()
+
+
+class OpenForWriting(Refusal):
+    """The handle writes to a plain file, which a copy could truncate."""
+
+
+class HandleError(OSError):
+    """A file cannot be reopened or read as it was."""
+
+
+class ReadOnlyError(PermissionError):
+    """Something tried to write through a proxy."""
+
+
+class WorkerError(RuntimeError):
+    """A worker process died or could not start."""
+
+
+class SafeLoaderWarning(UserWarning):
+    """The category of every warning from this package."""

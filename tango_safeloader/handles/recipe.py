@@ -1,0 +1,82 @@
+"""Recipes: how to open something, as plain values. ``docs/handles.md`` states the format."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import wraps
+from multiprocessing.context import get_spawning_popen
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from tango_safeloader.errors import HandleError
+from tango_safeloader.handles.stamps import Stamp
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    kind: str
+    """The name of the entry in the table that opens it."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values."""
+    files: tuple[Stamp, ...] = ()
+    """Checked before every open."""
+    parts: tuple[Any, ...] = ()
+    """What JSON cannot hold, such as the proxy of a parent handle. Pickled as usual."""
+    cls: type | None = None
+    """The class of the real object, where it is not the kind's own."""
+    hints: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values that describe this process, and so stay out of caches and step ids."""
+
+    def encode(self, live: bool) -> tuple[Any, ...]:
+        """The arguments for ``rebuild``.
+
+        The plain data is one new string, as pickle's memo makes a step id depend on which equal
+        strings happen to be the same object.
+        """
+        data = {
+            "format": FORMAT,
+            "kind": self.kind,
+            "options": dict(self.options),
+            "files": [(stamp if live else stamp.stored()).as_json() for stamp in self.files],
+            "hints": dict(self.hints) if live else {},
+        }
+        text = json.dumps({key: value for key, value in data.items() if value}, sort_keys=True)
+        return (text, self.cls, *self.parts)
+
+    @classmethod
+    def decode(cls, text: str, real_class: type | None, *parts: Any) -> "Recipe":
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise HandleError(
+                f"This handle was stored in format {data['format']}, and this version of "
+                f"tango_safeloader reads up to format {FORMAT}. Upgrade it."
+            )
+        files = tuple(Stamp(**stamp) for stamp in data.get("files", ()))
+        return cls(
+            data["kind"], data.get("options", {}), files, parts, real_class, data.get("hints", {})
+        )
+
+
+def bound_for_process() -> bool:
+    """Whether the pickle being made now goes to a new process, and not to a cache or a hash."""
+    return get_spawning_popen() is not None
+
+
+def once_per_pickle(survey: Callable[[], T]) -> Callable[[], T]:
+    """Share a costly look at this process among all the handles bound for one other process."""
+    results: WeakKeyDictionary[Any, T] = WeakKeyDictionary()
+
+    @wraps(survey)
+    def remembered() -> T:
+        popen = get_spawning_popen()
+        if popen is None:
+            return survey()
+        if popen not in results:
+            results[popen] = survey()
+        return results[popen]
+
+    return remembered
