@@ -32,6 +32,8 @@ class Slot:
 
     def pin(self) -> Recipe:
         """Check the files, and from now on accept only the very files that are there now."""
+        if self.kind.refresh and any(stamp.moved() for stamp in self.recipe.files):
+            self.recipe = self.kind.refresh(self.recipe)  # This process may be the writer.
         if self.recipe.files:
             files = tuple(stamp.pinned() for stamp in self.recipe.files)
             self.recipe = replace(self.recipe, files=files)

@@ -46,6 +46,10 @@ class Stamp:
             path, stat.st_size, stat.st_mtime_ns, stat.st_ino, generation, None, changing, hdf5
         )
 
+    def moved(self) -> bool:
+        stat = _stat(self.path)
+        return (stat.st_size, stat.st_mtime_ns) != (self.size, self.mtime_ns)
+
     def pinned(self) -> "Stamp":
         """Check the file against this stamp, and return its live stamp."""
         now = Stamp.of(self.path, changing=self.changing, hdf5=self.hdf5)
