@@ -1,3 +1,4 @@
 from tango_safeloader.handles import lazy, register_handle
+from tango_safeloader.hdf5 import HDF5Dataset
 
-__all__ = ["lazy", "register_handle"]
+__all__ = ["HDF5Dataset", "lazy", "register_handle"]

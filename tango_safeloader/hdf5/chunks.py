@@ -1,0 +1,132 @@
+"""Reading chunked numbers a whole chunk at a time."""
+
+import itertools
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tango_safeloader.hdf5.filters import Pipeline
+from tango_safeloader.hdf5.readers import Reader, groups
+from tango_safeloader.hdf5.threads import for_each
+
+# Where a chunk starts within a row, the part of the row that it fills, and that part of the chunk.
+Tile = tuple[tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]
+
+
+class ChunkReader(Reader):
+    """Decodes the chunks that it can. h5py reads the others, and decides what is corrupt."""
+
+    def __init__(self, *source: Any, direct: bool) -> None:
+        super().__init__(*source)
+        layout = self.layout
+        assert layout.chunks is not None
+        self._chunks = layout.chunks
+        self._chunk_bytes = math.prod(layout.chunks) * layout.dtype.itemsize
+        self._pipeline = Pipeline.of(self.dataset, self._chunk_bytes) if direct else None
+        self._read_raw = self.dataset.id.read_direct_chunk
+        self._whole_rows = layout.chunks[1:] == layout.row_shape
+        self._corner = (0,) * len(layout.row_shape)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """Decode each chunk once, and hold only one at a time on each thread."""
+        band_rows = self.layout.band_rows
+        if self._whole_rows and band_rows == 1 and len(set(listed := rows.tolist())) == len(rows):
+            self._read_row_chunks(listed, out)
+            return
+        bands, within = np.divmod(rows, band_rows)
+        target = self._cells(out, self.layout.row_shape)
+
+        def copy(task: tuple[tuple[int, np.ndarray], Tile]) -> None:
+            (band, places), (corner, in_row, in_chunk) = task
+            chunk = self._chunk_cells((band * band_rows, *corner))
+            target[(places, *in_row)] = chunk[(within[places], *in_chunk)]
+
+        for_each(copy, list(itertools.product(groups(bands), self._tiles)), self._chunk_bytes)
+
+    def band(self, band: int) -> np.ndarray:
+        """The bytes of all the rows in a band."""
+        first = band * self.layout.band_rows
+        count = min(self.layout.band_rows, self.length - first)
+        shape = (count, self.layout.row_bytes)
+        if self._whole_rows:
+            return np.ndarray(shape, np.uint8, self._chunk((first, *self._corner)))
+        block = np.empty(shape, np.uint8)
+        target = self._cells(block, self.layout.row_shape)
+
+        def copy(tile: Tile) -> None:
+            corner, in_row, in_chunk = tile
+            chunk = self._chunk_cells((first, *corner))
+            target[(slice(None), *in_row)] = chunk[(slice(count), *in_chunk)]
+
+        for_each(copy, self._tiles, self._chunk_bytes)
+        return block
+
+    def _read_row_chunks(self, rows: list[int], out: np.ndarray) -> None:
+        """A chunk is a row: so little work for each that numpy's indexing would dominate."""
+        target, size, corner = memoryview(out).cast("B"), self._chunk_bytes, self._corner  # type: ignore[arg-type]
+
+        def copy(place: int) -> None:
+            target[place * size : (place + 1) * size] = self._chunk((rows[place], *corner))
+
+        for_each(copy, range(len(rows)), size)
+
+    def _chunk(self, origin: tuple[int, ...]) -> Any:
+        """The bytes of the chunk that starts at ``origin``."""
+        pipeline = self._pipeline
+        # A writer may leave chunks at the edge unfiltered, and h5py does not tell if it did.
+        if pipeline and (pipeline.verifies or not self._at_edge(origin)):
+            try:
+                data = pipeline.decode(*self._read_raw(origin))
+                if len(data) == self._chunk_bytes:
+                    return data
+            except Exception:  # Never written, or corrupt: h5py knows which.
+                pass
+        return self._chunk_from_h5py(origin)
+
+    def _chunk_from_h5py(self, origin: tuple[int, ...]) -> np.ndarray:
+        region = tuple(slice(at, at + size) for at, size in zip(origin, self._chunks, strict=True))
+        try:
+            values = self.dataset[region]
+        except (OSError, RuntimeError) as error:
+            raise self.failure(f"the chunk at {origin}", error) from None
+        if values.shape != self._chunks or values.dtype != self.layout.dtype:
+            chunk = np.zeros(self._chunks, self.layout.dtype)
+            chunk[tuple(map(slice, values.shape))] = values
+            values = chunk
+        return values.reshape(-1).view(np.uint8)
+
+    def _at_edge(self, origin: tuple[int, ...]) -> bool:
+        ends = zip(origin, self._chunks, (self.length, *self.layout.row_shape), strict=True)
+        return any(at + size > end for at, size, end in ends)
+
+    @cached_property
+    def _cell_length(self) -> int:
+        """How many numbers always move together. numpy is slow over a short last axis."""
+        shape = self.layout.row_shape
+        return math.gcd(shape[-1], self._chunks[-1]) if shape else 1
+
+    @cached_property
+    def _cell_type(self) -> np.dtype[Any]:
+        return np.dtype(f"V{self._cell_length * self.layout.dtype.itemsize}")
+
+    def _in_cells(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], shape[-1] // self._cell_length) if shape else ()
+
+    def _cells(self, raw: np.ndarray, row_shape: tuple[int, ...]) -> np.ndarray:
+        return raw.view(self._cell_type).reshape(-1, *self._in_cells(row_shape))
+
+    def _chunk_cells(self, origin: tuple[int, ...]) -> np.ndarray:
+        return np.ndarray(self._in_cells(self._chunks), self._cell_type, self._chunk(origin))
+
+    @cached_property
+    def _tiles(self) -> list[Tile]:
+        shape, steps = self.layout.row_shape, self._chunks[1:]
+        extents = list(zip(self._in_cells(steps), self._in_cells(shape), strict=True))
+        tiles = []
+        for corner in itertools.product(*map(range, self._corner, shape, steps)):
+            spans = zip(self._in_cells(corner), extents, strict=True)
+            in_row = tuple(slice(at, min(at + step, end)) for at, (step, end) in spans)
+            tiles.append((corner, in_row, tuple(slice(part.stop - part.start) for part in in_row)))
+        return tiles

@@ -1,0 +1,75 @@
+"""Threads for work that releases the GIL, in a process that has its CPUs to itself."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from typing import TypeVar
+
+from torch.utils.data import get_worker_info
+
+from tango_safeloader.machine import usable_cpus
+
+T = TypeVar("T")
+
+_MAX_THREADS = 8  # Beyond this they only queue for the GIL.
+_MIN_TASK_BYTES = 4 << 10  # Passing the GIL around costs more than decoding less than this.
+_MIN_THREAD_BYTES = 128 << 10
+
+
+def for_each(work: Callable[[T], None], tasks: Sequence[T], task_bytes: int) -> None:
+    """Call ``work`` on every task, on several threads if that pays. None is running on return."""
+    count = min(len(tasks), len(tasks) * task_bytes // _MIN_THREAD_BYTES, _thread_count())
+    serial = count < 2 or task_bytes < _MIN_TASK_BYTES or get_worker_info() is not None
+    # Taken already by another reader, or by the call that this one is a task of.
+    if serial or not _busy.acquire(blocking=False):
+        for task in tasks:
+            work(task)
+        return
+    queue = deque(tasks)
+
+    def drain() -> None:
+        while True:
+            try:
+                task = queue.popleft()
+            except IndexError:
+                return
+            work(task)
+
+    helpers = []
+    try:
+        with suppress(RuntimeError):  # At exit, or at a limit on threads, this one does it all.
+            for _ in range(count - 1):
+                helpers.append(_pool().submit(drain))
+        drain()
+    finally:
+        queue.clear()
+        _busy.release()
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    if error := next(filter(None, errors), None):
+        raise error
+
+
+@cache
+def _thread_count() -> int:
+    return min(usable_cpus(), _MAX_THREADS)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MAX_THREADS - 1, "tango_safeloader-decode")
+
+
+def _after_fork() -> None:
+    global _busy
+    _busy = threading.Lock()
+    _pool.cache_clear()  # Its threads stayed in the parent.
+
+
+_busy = threading.Lock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
