@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tango_safeloader.errors import InputError, Refusal
 from tango_safeloader.handles import table
-from tango_safeloader.handles.families import hdf5_files
+from tango_safeloader.handles.families import hdf5_files, lmdb_stores
 from tango_safeloader.handles.proxy import is_proxy, proxy_for, recipe_of
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.registration import install
@@ -33,8 +33,9 @@ def lazy(opener: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
             "Write lazy(open, path), not lazy(open(path))."
         )
     _refuse_write_mode(opener, args, kwargs)
-    if recipe := hdf5_files.recipe_for_call(opener, args, kwargs):
-        return proxy_for(recipe)
+    for family in (hdf5_files, lmdb_stores):
+        if recipe := family.recipe_for_call(opener, args, kwargs):
+            return proxy_for(recipe)
     files: tuple[Stamp, ...] = ()
     if args and (path := _as_path(args[0])):
         files = (Stamp.of(path),)

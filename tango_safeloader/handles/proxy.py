@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
+from types import ModuleType
 from typing import Any, NoReturn
 
 from tango_safeloader.errors import HandleError, ReadOnlyError, Refusal
@@ -99,6 +100,11 @@ class Proxy:
             slot.release()
 
 
+def refusing(*writers: str) -> type[Proxy]:
+    """A proxy class for handles that write through these methods."""
+    return type("ReadOnlyProxy", (Proxy,), {"__slots__": (), "_proxy_writers": frozenset(writers)})
+
+
 def refuse_write(proxy: Any, what: str) -> NoReturn:
     raise ReadOnlyError(
         f"Cannot use {what} on {proxy!r}: workers are read-only, as is every reopened handle. "
@@ -108,9 +114,19 @@ def refuse_write(proxy: Any, what: str) -> NoReturn:
 
 def location(recipe: Recipe) -> str:
     """Where a recipe's data is, for people."""
-    parents = [location(part._proxy_slot.recipe) for part in recipe.parts if is_proxy(part)]
-    where = [stamp.path for stamp in recipe.files[:1]] or parents[:1]
-    return ":".join(filter(None, [*where, recipe.options.get("name")]))
+    places = (location(parent) for parent in map(_parent_recipe, recipe.parts) if parent)
+    where = recipe.files[0].path if recipe.files else next(filter(None, places), None)
+    name = recipe.options.get("name")
+    return ":".join(str(piece) for piece in (where, name) if piece)
+
+
+def _parent_recipe(part: Any) -> Recipe | None:
+    if is_proxy(part):
+        return part._proxy_slot.recipe
+    try:
+        return recipe_of(part)
+    except Refusal:
+        return None
 
 
 def is_proxy(obj: Any) -> bool:
@@ -154,8 +170,10 @@ def reduction(recipe: Recipe) -> tuple[Any, ...]:
 
 def copy_handle(obj: Any, memo: dict[int, Any]) -> Any:
     recipe = recipe_of(obj)
-    if recipe is None:
-        raise Refusal(f"A {type(obj).__name__} cannot be copied.")
+    if recipe is None:  # Do what deepcopy would have done without us.
+        if isinstance(obj, ModuleType):
+            return obj
+        return copy._reconstruct(obj, memo, *obj.__reduce_ex__(4))  # type: ignore[attr-defined]
     return _realize(replace(recipe, parts=copy.deepcopy(recipe.parts, memo)))
 
 
@@ -175,7 +193,8 @@ def _realize(recipe: Recipe) -> Any:
 def _real(proxy: Proxy) -> Any:
     real = proxy._proxy_slot.get()
     if proxy._proxy_class is None:  # Only now is it known which protocols it should have.
-        vars(object)["__class__"].__set__(proxy, _proxy_type(type(real)))
+        cls: type = type(real)
+        vars(object)["__class__"].__set__(proxy, _proxy_type(cls))
     return real
 
 
