@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from tango_safeloader.hdf5.chunk_index import ChunkIndex
 from tango_safeloader.hdf5.filters import Pipeline
 from tango_safeloader.hdf5.readers import Reader, groups
 from tango_safeloader.hdf5.threads import for_each
 
 # Where a chunk starts within a row, the part of the row that it fills, and that part of the chunk.
-Tile = tuple[tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]
+Tile = tuple[tuple[int, ...], Any, Any]
 
 
 class ChunkReader(Reader):
     """Decodes the chunks that it can. h5py reads the others, and decides what is corrupt."""
 
-    def __init__(self, *source: Any, direct: bool) -> None:
+    def __init__(self, *source: Any, direct: bool, index: ChunkIndex | None) -> None:
         super().__init__(*source)
         layout = self.layout
         assert layout.chunks is not None
@@ -26,16 +27,24 @@ class ChunkReader(Reader):
         self._chunk_bytes = math.prod(layout.chunks) * layout.dtype.itemsize
         self._pipeline = Pipeline.of(self.dataset, self._chunk_bytes) if direct else None
         self._read_raw = self.dataset.id.read_direct_chunk
-        self._whole_rows = layout.chunks[1:] == layout.row_shape
+        self._whole_rows = layout.whole_rows
+        self._index = index if self._pipeline and self._pipeline.verifies else None
+        # h5py holds one lock for all its work, so threads help only with decoding done here.
+        self._parallel_bytes = self._chunk_bytes if self._pipeline and layout.filtered else 0
+        self.fallbacks = 0
+        """How many chunks were left to h5py."""
         self._corner = (0,) * len(layout.row_shape)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Decode each chunk once, and hold only one at a time on each thread."""
         band_rows = self.layout.band_rows
-        if self._whole_rows and band_rows == 1 and len(set(listed := rows.tolist())) == len(rows):
-            self._read_row_chunks(listed, out)
-            return
         bands, within = np.divmod(rows, band_rows)
+        indexed = self._index is not None and self._index.ready(len(rows))
+        if indexed and not self.layout.filtered and self._copy_mapped(bands, within, out):
+            return
+        if self._whole_rows and band_rows == 1 and len(set(rows.tolist())) == len(rows):
+            self._read_row_chunks(rows, out, indexed)
+            return
         target = self._cells(out, self.layout.row_shape)
 
         def copy(task: tuple[tuple[int, np.ndarray], Tile]) -> None:
@@ -43,7 +52,7 @@ class ChunkReader(Reader):
             chunk = self._chunk_cells((band * band_rows, *corner))
             target[(places, *in_row)] = chunk[(within[places], *in_chunk)]
 
-        for_each(copy, list(itertools.product(groups(bands), self._tiles)), self._chunk_bytes)
+        for_each(copy, list(itertools.product(groups(bands), self._tiles)), self._parallel_bytes)
 
     def band(self, band: int) -> np.ndarray:
         """The bytes of all the rows in a band."""
@@ -60,17 +69,41 @@ class ChunkReader(Reader):
             chunk = self._chunk_cells((first, *corner))
             target[(slice(None), *in_row)] = chunk[(slice(count), *in_chunk)]
 
-        for_each(copy, self._tiles, self._chunk_bytes)
+        for_each(copy, self._tiles, self._parallel_bytes)
         return block
 
-    def _read_row_chunks(self, rows: list[int], out: np.ndarray) -> None:
-        """A chunk is a row: so little work for each that numpy's indexing would dominate."""
-        target, size, corner = memoryview(out).cast("B"), self._chunk_bytes, self._corner  # type: ignore[arg-type]
+    def _copy_mapped(self, bands: np.ndarray, within: np.ndarray, out: np.ndarray) -> bool:
+        """Without filters, a row is somewhere in the map as it is."""
+        index, row_bytes = self._index, self.layout.row_bytes
+        assert index is not None and index.offsets is not None
+        offsets = index.offsets[bands]
+        if not offsets.all() or (index.sizes[bands] != self._chunk_bytes).any():
+            return False
+        shape = (len(index.memory) - row_bytes + 1, row_bytes)
+        row_at_each_byte = np.ndarray(shape, np.uint8, index.memory, strides=(1, 1))
+        out[...] = row_at_each_byte[offsets + within * row_bytes]
+        return True
+
+    def _read_row_chunks(self, rows: np.ndarray, out: np.ndarray, indexed: bool) -> None:
+        """A chunk is a row: so little work for each that every call counts."""
+        index, pipeline, size = self._index, self._pipeline, self._chunk_bytes
+        target, listed = out.data.cast("B"), rows.tolist()
+        stored: list[Any] = [None] * len(rows)
+        if indexed and index and index.offsets is not None:
+            spans = zip(index.offsets[rows].tolist(), index.sizes[rows].tolist(), strict=True)
+            stored = [index.memory[at : at + count] if at else None for at, count in spans]
 
         def copy(place: int) -> None:
-            target[place * size : (place + 1) * size] = self._chunk((rows[place], *corner))
+            row = slice(place * size, (place + 1) * size)
+            if pipeline and stored[place]:
+                try:
+                    target[row] = pipeline.decode(0, stored[place])  # Refuses another length.
+                    return
+                except Exception:
+                    pass
+            target[row] = self._chunk((listed[place], *self._corner))
 
-        for_each(copy, range(len(rows)), size)
+        for_each(copy, range(len(rows)), self._parallel_bytes)
 
     def _chunk(self, origin: tuple[int, ...]) -> Any:
         """The bytes of the chunk that starts at ``origin``."""
@@ -86,6 +119,7 @@ class ChunkReader(Reader):
         return self._chunk_from_h5py(origin)
 
     def _chunk_from_h5py(self, origin: tuple[int, ...]) -> np.ndarray:
+        self.fallbacks += 1
         region = tuple(slice(at, at + size) for at, size in zip(origin, self._chunks, strict=True))
         try:
             values = self.dataset[region]

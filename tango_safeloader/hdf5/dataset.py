@@ -90,6 +90,8 @@ class HDF5Dataset(ColumnarDataset):
         )
         if self.transform is not None or own_items or not len(rows):
             return None
+        if batch := self._hdf5.select(rows):
+            return batch
         batch = dict(zip(self._hdf5.fields, self._hdf5.read(rows, _as_tensor), strict=True))
         for key, column in batch.items():
             if type(column) in (list, np.ndarray):

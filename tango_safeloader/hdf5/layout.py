@@ -53,9 +53,15 @@ class Layout:
         return self.chunks[0] if self.chunks else 1
 
     @property
+    def whole_rows(self) -> bool:
+        """Whether a band is a single chunk, laid out as its rows are."""
+        return self.chunks is not None and self.chunks[1:] == self.row_shape
+
+    @property
     def cacheable(self) -> bool:
         """Whether a row costs more to read than to copy."""
-        return self.typestr is not None and (self.filtered or self.band_rows > 1)
+        tiled = self.band_rows > 1 and not self.whole_rows
+        return self.typestr is not None and (self.filtered or tiled)
 
 
 @contextmanager

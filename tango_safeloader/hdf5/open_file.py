@@ -17,6 +17,7 @@ from tango_safeloader.errors import HandleError
 from tango_safeloader.handles import table
 from tango_safeloader.handles.proxy import location, proxy_for, unwrap
 from tango_safeloader.handles.recipe import Recipe
+from tango_safeloader.hdf5.chunk_index import ChunkIndex
 from tango_safeloader.hdf5.chunks import ChunkReader
 from tango_safeloader.hdf5.layout import Layout
 from tango_safeloader.hdf5.readers import MappedReader, Reader
@@ -38,6 +39,12 @@ class OpenFile:
             self._reader(name, layout, length) for name, layout in zip(names, layouts, strict=True)
         ]
 
+    @cached_property
+    def selectors(self) -> list[Any] | None:
+        """``MappedReader.selector`` for each field, if all have one."""
+        found = [reader.selector() for reader in self.readers if type(reader) is MappedReader]
+        return found if len(found) == len(self.readers) and all(found) else None
+
     def changed(self) -> bool:
         """Ask before each read: touching the map of a truncated file would kill the process."""
         return self._status_now() != self._status
@@ -56,9 +63,11 @@ class OpenFile:
         return descriptor
 
     @cached_property
-    def _mapping(self) -> mmap.mmap:
+    def _mapping(self) -> mmap.mmap | None:
         assert self._descriptor is not None
-        return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        with suppress(OSError, ValueError):  # Some file systems cannot map.
+            return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        return None
 
     def _reader(self, name: str, layout: Layout, length: int) -> Reader:
         dataset = self._dataset(name, layout, length)
@@ -69,13 +78,14 @@ class OpenFile:
         # HDF5 has types, such as 12 bits in 16, that it converts on the way to their numpy type.
         verbatim = dataset.id.get_type() == h5t.py_create(dataset.dtype, logical=True)
         if layout.chunks:
-            return ChunkReader(*source, direct=verbatim)
+            mapping = self._mapping if ChunkIndex.suits(dataset, layout) else None
+            index = ChunkIndex(dataset, layout, length, mapping) if mapping else None
+            return ChunkReader(*source, direct=verbatim, index=index)
         # With a user block, a dataset that was never written has an offset all the same.
         stored = dataset.id.get_storage_size() >= length * layout.row_bytes > 0
-        if verbatim and stored and not dataset.external and (offset := dataset.id.get_offset()):
-            with suppress(OSError, ValueError):  # Some file systems cannot map.
-                if offset + length * layout.row_bytes <= len(self._mapping):
-                    return MappedReader(*source, mapping=self._mapping, offset=offset)
+        offset = dataset.id.get_offset() if verbatim and stored and not dataset.external else None
+        if offset and self._mapping and offset + length * layout.row_bytes <= len(self._mapping):
+            return MappedReader(*source, mapping=self._mapping, offset=offset)
         return Reader(*source)
 
     def _dataset(self, name: str, layout: Layout, length: int) -> h5py.Dataset:

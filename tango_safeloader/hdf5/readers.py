@@ -4,14 +4,18 @@ Rows of numbers travel as bytes in the file's byte order: ``out`` is uint8, ``(r
 """
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import h5py
 import numpy as np
+import torch
 
 from tango_safeloader.errors import HandleError
 from tango_safeloader.hdf5.layout import Layout
+from tango_safeloader.loading.columnar import empty_tensor
 
 
 class Reader:
@@ -76,6 +80,24 @@ class MappedReader(Reader):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._rows.take(rows, 0, out, "clip")  # The default mode goes through a buffer.
+
+    def selector(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """A function from rows to their batch, unless torch cannot use the bytes as they are.
+
+        One call to torch checks the rows, allocates and copies, on its threads if that pays. For
+        small rows, doing those one by one takes longer than the copy.
+        """
+        layout, sample = self.layout, empty_tensor((), self.layout.dtype)
+        if sample is None or not layout.dtype.isnative:
+            return None
+        # torch warns of read-only arrays, and only ever reads this one.
+        interface = dict(self._rows.__array_interface__, data=(self._rows.ctypes.data, False))
+        raw = np.asarray(SimpleNamespace(__array_interface__=interface, owner=self._rows))
+        typed, dtype = self.typed(raw), sample.dtype
+        if typed.flags.aligned and (layout.dtype.kind != "u" or layout.dtype.itemsize == 1):
+            return partial(torch.from_numpy(typed).index_select, 0)
+        source = torch.from_numpy(raw)  # torch cannot index its wider unsigned types.
+        return lambda rows: source.index_select(0, rows).view(dtype).view(-1, *layout.row_shape)
 
 
 def runs(keys: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -9,6 +9,7 @@ from dataclasses import astuple
 from typing import Any
 
 import numpy as np
+import torch
 
 from tango_safeloader.errors import HandleError, InputError
 from tango_safeloader.hdf5 import arena
@@ -39,6 +40,7 @@ class Store:
         self.starts = np.cumsum([0, *lengths[:-1]], dtype=np.int64)
         self._names = tuple(fields.values())
         self._common = _common_layouts(set(layouts))
+        self._contiguous = len(files) == 1 and not any(layout.chunks for layout in layouts[0])
         self._open: list[Any] = [None] * len(files)
         self._cache: Cache | None = None
         _stores.add(self)
@@ -96,6 +98,16 @@ class Store:
         self._open = [None] * len(self.files)
         self._cache = None
 
+    def select(self, rows: np.ndarray) -> dict[str, Any] | None:
+        """A short cut to the tensors of one contiguous file. ``None`` where ``read`` is needed."""
+        if not self._contiguous or not (selectors := self._opened(0).selectors):
+            return None
+        index = torch.from_numpy(rows.copy())  # It may be read-only or reversed.
+        try:
+            return {key: selectors[number](index) for number, key in enumerate(self.fields)}
+        except (IndexError, RuntimeError):  # A row is negative or out of range.
+            return None
+
     def read(self, rows: np.ndarray, allocate: Allocate) -> list[Any]:
         """A column for each field: what ``allocate`` made, or else a list of h5py's values."""
         rows = self._in_range(rows)
@@ -130,7 +142,7 @@ class Store:
         return rows % self.length
 
     def _read_file(self, file: int, rows: np.ndarray, allocate: Allocate) -> list[Any]:
-        source = self._opened(file)
+        source, cache = self._opened(file), self._cache or self.cache()
         columns = []
         for number, reader in enumerate(source.readers):
             layout = reader.layout
@@ -139,10 +151,7 @@ class Store:
                 continue
             column, array = allocate(len(rows), layout)
             out = np.ndarray((len(rows), layout.row_bytes), np.uint8, array)
-            # Bound to a name: a cache that close() drops in another thread gives its memory back.
-            if type(reader) is ChunkReader and (
-                place := (_held := self._cache or self.cache()).places.get((file, number))
-            ):
+            if type(reader) is ChunkReader and (place := cache.places.get((file, number))):
                 place[0].read(reader, place[1], source.version, rows, out)
             else:
                 reader.read(rows, out)
