@@ -1,12 +1,15 @@
 """Every exception and warning that the package raises."""
 
 import pickle
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
 from tango.common.exceptions import ConfigurationError
+
+_FOLD_ABOVE = 5
 
 
 @dataclass(frozen=True)
@@ -18,18 +21,26 @@ class Problem:
     type_name: str
     reason: str
     fix: str
-    count: int = 1
-    """How many like objects this stands for; ``path`` leads to the first."""
 
 
 def format_problems(problems: Sequence[Problem]) -> str:
-    width = min(60, max((len(problem.path) for problem in problems), default=0))
-    lines = []
+    """Two lines for each problem. A run of like problems in one collection is shown once."""
+    groups: dict[tuple[str, ...], list[Problem]] = {}
     for problem in problems:
-        more = f" (and {problem.count - 1:,} more like it)" if problem.count > 1 else ""
-        lines.append(f"  {problem.path:<{width}}    {problem.type_name}{more}")
-        lines.append(f"      {problem.reason} {problem.fix}".rstrip())
-    return "\n".join(lines)
+        pattern = re.sub(r"\[[^]]*\]", "[]", problem.path)
+        groups.setdefault((pattern, problem.type_name, problem.fix), []).append(problem)
+    shown = []
+    for group in groups.values():
+        if len(group) > _FOLD_ABOVE:
+            shown.append((group[0], f" (the first of {len(group):,} like it)"))
+        else:
+            shown.extend((problem, "") for problem in group)
+    width = min(60, max((len(problem.path) for problem, _ in shown), default=0))
+    return "\n".join(
+        f"  {problem.path:<{width}}    {problem.type_name}{more}\n"
+        + f"      {problem.reason} {problem.fix}".rstrip()
+        for problem, more in shown
+    )
 
 
 def did_you_mean(name: object, choices: Iterable[str]) -> str:
@@ -59,8 +70,7 @@ class UnpicklableError(SafeLoaderError):
         step: str | None = None,
         action: str = "send {} to its DataLoader workers",
     ) -> "UnpicklableError":
-        count = sum(problem.count for problem in problems)
-        objects = f"{count:,} object{'s' if count != 1 else ''}"
+        objects = f"{len(problems):,} object{'s' if len(problems) != 1 else ''}"
         subject = f'step "{step}"' if step else "this program"
         heading = f"{subject} cannot {action.format(objects)}."
         return cls(f"{heading}\n{format_problems(problems)}", problems)

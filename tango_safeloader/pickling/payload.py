@@ -1,0 +1,185 @@
+"""One pickle for any number of new processes.
+
+Large buffers stay out of it, so that they can be shared. So do *attachments*: what must be handed
+to each process by itself, such as locks and descriptors.
+"""
+
+import io
+import marshal
+import os
+import pickle
+import pkgutil
+import random
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing import connection, context, heap, reduction, synchronize
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
+
+from tango_safeloader.errors import Refusal
+from tango_safeloader.handles.families.maps import recipe_for_memory
+from tango_safeloader.handles.proxy import proxy_for
+from tango_safeloader.pickling import tensors
+from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
+
+LARGE = 1 << 16
+"""The size from which a buffer is shared, not copied."""
+
+# Sent by name: a copy of a global generator would escape seeding. scipy's distributions hold one,
+# as does `self.noise = np.random.rand`.
+GLOBAL_GENERATORS = {
+    id(random._inst): "random:_inst",  # type: ignore[attr-defined]
+    id(np.random.mtrand._rand): "numpy.random.mtrand:_rand",
+    id(torch.default_generator): "torch:default_generator",
+}
+
+
+class Descriptor:
+    """A file descriptor that something in the pickle wants passed on."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def detach(self) -> int:
+        return os.dup(self.fd)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _itself, (reduction.DupFd(self.fd),)
+
+
+_ATTACHED = (synchronize.SemLock, connection._ConnectionBase, heap.Arena, Descriptor)
+
+
+@dataclass
+class Payload:
+    head: bytes
+    buffers: list[memoryview]
+    attachments: list[Any]
+    classes: list[type]
+    """The classes that went by value. ``load`` returns their copies in the same order."""
+
+
+class PayloadPickler(Pickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        self.buffers: list[memoryview] = []
+        self.attachments: list[Any] = []
+        self.classes: list[type] = []
+        super().__init__(file, _keep_out_if_large(self.buffers))
+
+    def attach(self, obj: Any) -> tuple[Any, ...]:
+        self.attachments.append(obj)
+        return attached, (len(self.attachments) - 1,)
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls is types.CodeType:  # cloudpickle drops the file name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(obj),)
+        if id(obj) in GLOBAL_GENERATORS:
+            return pkgutil.resolve_name, (GLOBAL_GENERATORS[id(obj)],)
+        if issubclass(cls, _DataPipeSerializationWrapper):  # It would use pickle or dill itself.
+            return cls, (obj._datapipe,)
+        if issubclass(cls, _ATTACHED):
+            _refuse_fork_only(obj)
+            return self.attach(obj)
+        return super().reducer_override(obj)
+
+    def reduce_definition(self, obj: Any) -> Any:
+        reduced = super().reduce_definition(obj)
+        if reduced is not NotImplemented and issubclass(type(obj), type):
+            self.classes.append(obj)
+        return reduced
+
+    def reduce_torch(self, obj: Any) -> Any:
+        cls = type(obj)
+        if issubclass(cls, torch.Tensor):
+            return self.attach(obj) if has_process_reducer(obj) and obj.is_cuda else NotImplemented
+        if issubclass(cls, torch.TypedStorage):
+            return tensors.typed_storage, (obj._untyped_storage, obj.dtype)
+        if obj.device.type != "cpu":
+            return NotImplemented
+        address, size = obj.data_ptr(), obj.nbytes()
+        if size >= LARGE and not obj.resizable() and (mapped := recipe_for_memory(address, size)):
+            return tensors.storage_over, (proxy_for(mapped),)
+        return self.attach(obj) if obj.is_shared() else self.reduce_storage(obj)
+
+    def reduce_storage(self, storage: torch.UntypedStorage) -> tuple[Any, ...]:
+        size = storage.nbytes()
+        memory = pickle.PickleBuffer(
+            tensors.memory_of(storage, storage.data_ptr(), size) if size else b""
+        )
+        return tensors.storage_over if size >= LARGE else tensors.storage_from, (memory,)
+
+
+class AttachmentUnpickler(pickle.Unpickler):
+    def __init__(self, data: Any, buffers: Sequence[Any], attachments: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(data), buffers=buffers)
+        self._attachments = attachments
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "attached" and module == __name__:
+            return self._attachments.__getitem__
+        return super().find_class(module, name)
+
+
+def attached(index: int) -> Any:
+    raise pickle.UnpicklingError("This pickle needs the attachments that were made with it.")
+
+
+def dump(obj: Any) -> Payload:
+    head = io.BytesIO()
+    pickler = PayloadPickler(head)
+    with starting_a_process():
+        pickler.dump((obj, pickler.classes))  # The list is complete by the time it is reached.
+    return Payload(head.getvalue(), pickler.buffers, pickler.attachments, pickler.classes)
+
+
+def load(head: Any, buffers: Sequence[Any], attachments: Sequence[Any]) -> tuple[Any, list[type]]:
+    """The object, and this process's copies of the classes that came by value."""
+    return AttachmentUnpickler(head, buffers, attachments).load()
+
+
+@contextmanager
+def starting_a_process() -> Iterator[None]:
+    """Let objects that only pickle for a new process, such as queues, pickle for any number."""
+    outer = context.get_spawning_popen()
+    context.set_spawning_popen(_AnyProcess())  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        context.set_spawning_popen(outer)
+
+
+class _AnyProcess:
+    DupFd = Descriptor
+
+    def duplicate_for_child(self, fd: int) -> int:
+        return fd
+
+
+def _keep_out_if_large(buffers: list[memoryview]) -> Any:
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= LARGE:
+            buffers.append(raw)
+        return raw.nbytes < LARGE
+
+    return in_band
+
+
+def _refuse_fork_only(obj: Any) -> None:
+    if sys.platform != "win32" and isinstance(obj, synchronize.SemLock) and not obj._semlock.name:  # type: ignore[attr-defined]
+        raise Refusal(
+            "This lock was made for forked processes only.",
+            "Make it, or what holds it, with tango_safeloader.get_context(), "
+            "as in get_context().Value('i').",
+        )
+
+
+def _itself(obj: Any) -> Any:
+    return obj

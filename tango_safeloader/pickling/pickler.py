@@ -1,0 +1,101 @@
+"""cloudpickle, joined with the handle table and with ``multiprocessing``'s reducers."""
+
+import functools
+import sys
+import threading
+import types
+from multiprocessing.reduction import ForkingPickler
+from typing import IO, Any
+
+import cloudpickle
+import torch
+
+from tango_safeloader.handles.proxy import recipe_of, reduce_handle, reduction
+from tango_safeloader.handles.recipe import Recipe
+
+PROTOCOL = 5
+
+_PROCESS_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+_BETTER_BY_DEFAULT = (types.MethodType, functools.partial)
+_TORCH_DATA = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
+
+_by_value_lock = threading.Lock()
+
+
+class Pickler(cloudpickle.Pickler):
+    """Subclasses choose how to send code, tensors and what belongs to a process."""
+
+    def __init__(self, file: IO[bytes], buffer_callback: Any = None) -> None:
+        super().__init__(file, PROTOCOL, buffer_callback)
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)  # isinstance() would run a __class__ property.
+        if cls is types.FunctionType or issubclass(cls, type):
+            return self.reduce_definition(obj)
+        if issubclass(cls, _TORCH_DATA):
+            return self.reduce_torch(obj)
+        if cls is types.ModuleType and _unimportable(obj.__name__):
+            return _by_value(obj, self.dispatch_table[cls], obj)
+        if recipe := recipe_of(obj):
+            return self.reduce_recipe(obj, recipe)
+        reducer = _PROCESS_REDUCERS.get(cls, reduce_handle)
+        if reducer is not reduce_handle and cls not in _BETTER_BY_DEFAULT:
+            return self.reduce_for_process(obj)
+        return NotImplemented
+
+    def reduce_definition(self, obj: Any) -> Any:
+        """A class or function: by name if another process can import it, else by value."""
+        module = getattr(obj, "__module__", None)
+        if type(module) is str and _unimportable(module):
+            return _by_value(sys.modules[module], super().reducer_override, obj)
+        return super().reducer_override(obj)
+
+    def reduce_recipe(self, obj: Any, recipe: Recipe) -> Any:
+        return reduction(recipe)
+
+    def reduce_torch(self, obj: Any) -> Any:
+        """By value: torch's reducers would move the user's tensors into shared memory."""
+        return NotImplemented
+
+    def reduce_for_process(self, obj: Any) -> Any:
+        return _PROCESS_REDUCERS[type(obj)](obj)
+
+
+def has_process_reducer(obj: Any) -> bool:
+    return type(obj) in _PROCESS_REDUCERS
+
+
+def _by_value(module: types.ModuleType, reducer: Any, obj: Any) -> Any:
+    with _by_value_lock:
+        if module.__name__ in cloudpickle.list_registry_pickle_by_value():
+            return reducer(obj)
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            return reducer(obj)
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _unimportable(name: str) -> bool:
+    """Whether a module was put into ``sys.modules`` by hand, so that no import would find it."""
+    package = name.partition(".")[0]
+    if package == "__main__" or name not in sys.modules:
+        return False
+    source = getattr(sys.modules[name], "__file__", None)
+    if source is None:
+        # Extension modules make file-less modules for their types, and remake them on import.
+        functions = (v for v in vars(sys.modules[name]).values() if _is_python_code(v, name))
+        return not _findable(package, tuple(sys.path)) and any(functions)
+    return source.endswith(".py") and not _findable(package, tuple(sys.path))
+
+
+def _is_python_code(obj: Any, module: str) -> bool:
+    members = vars(obj).values() if issubclass(type(obj), type) else [obj]
+    return any(type(m) is types.FunctionType and m.__module__ == module for m in members)
+
+
+@functools.lru_cache(maxsize=1024)
+def _findable(package: str, search_path: tuple[str, ...]) -> bool:
+    return any(
+        finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec")
+    )

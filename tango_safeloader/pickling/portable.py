@@ -1,0 +1,89 @@
+"""``portable()``: our pickler, carried inside any other."""
+
+import copy
+import io
+import pickle
+import sys
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TypeVar
+
+import torch
+from tango.common.det_hash import CustomDetHash
+
+from tango_safeloader.handles import table
+from tango_safeloader.handles.proxy import Proxy, proxy_for, reduction
+from tango_safeloader.handles.recipe import Recipe, bound_for_process
+from tango_safeloader.pickling.checker import check
+from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
+
+T = TypeVar("T")
+
+
+def portable(dataset: T) -> T:
+    """A proxy for ``dataset`` that plain ``pickle`` can carry, lambdas and handles included."""
+    if issubclass(type(dataset), _Portable):
+        return dataset
+    plain = proxy_for(Recipe("portable", parts=(dataset,), cls=type(dataset)))
+    bases = (_Portable, type(plain))
+    return type(f"Portable{type(dataset).__name__}", bases, {"__slots__": ()})(plain._proxy_slot)
+
+
+class _Portable(Proxy, CustomDetHash):
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return reduction(Recipe("portable.pickled", parts=(_dumps(self.__wrapped__),)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return portable(copy.deepcopy(self.__wrapped__, memo))
+
+    def det_hash_object(self) -> Any:
+        return self.__wrapped__  # The pickle of a class by value differs from run to run.
+
+
+class _PortablePickler(Pickler):
+    def reduce_torch(self, obj: Any) -> Any:
+        shared = isinstance(obj, torch.Tensor) and obj.layout is torch.strided and obj.is_shared()
+        if shared and bound_for_process() and has_process_reducer(obj):
+            return pickle.loads, (bytes(ForkingPickler.dumps(obj)),)
+        return NotImplemented
+
+    def reduce_definition(self, obj: Any) -> Any:
+        reduced = super().reduce_definition(obj)
+        main = vars(sys.modules["__main__"])
+        if (
+            reduced is NotImplemented
+            or not isinstance(obj, type)
+            or main.get(obj.__name__) is not obj
+        ):
+            return reduced
+        # Other picklers run the main script again, and will look for its own class by name.
+        build, args, state, _, _, fill = reduced
+        return _main_class, (obj.__name__, build, args), (fill, state), None, None, _fill_main_class
+
+
+def _main_class(name: str, build: Any, args: tuple[Any, ...]) -> type:
+    found = vars(sys.modules["__main__"]).get(name)
+    return found if isinstance(found, type) else build(*args)
+
+
+def _fill_main_class(cls: type, parts: tuple[Any, Any]) -> None:
+    fill, state = parts
+    if vars(sys.modules["__main__"]).get(cls.__name__) is not cls:
+        fill(cls, state)
+
+
+def _dumps(obj: Any) -> bytes:
+    stream = io.BytesIO()
+    try:
+        _PortablePickler(stream).dump(obj)
+    except Exception:
+        check(obj).raise_if_failed()
+        raise
+    return stream.getvalue()
+
+
+table.add(table.Kind("portable", open=lambda recipe: recipe.parts[0]))
+table.add(
+    table.Kind(
+        "portable.pickled", open=lambda recipe: portable(pickle.loads(recipe.parts[0])), eager=True
+    )
+)

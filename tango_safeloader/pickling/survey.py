@@ -1,0 +1,238 @@
+"""A dry run of pickling and unpickling that goes on past each failure, and changes nothing."""
+
+import io
+import pickle
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from tango_safeloader.errors import Refusal
+from tango_safeloader.handles import table
+from tango_safeloader.handles.recipe import Recipe
+from tango_safeloader.pickling import paths
+from tango_safeloader.pickling.paths import Place, Step
+from tango_safeloader.pickling.payload import (
+    LARGE,
+    AttachmentUnpickler,
+    PayloadPickler,
+    dump,
+    starting_a_process,
+)
+from tango_safeloader.pickling.pickler import PROTOCOL
+
+
+class LoadFailure(Exception):
+    """Wraps an error that came only when the object was rebuilt."""
+
+
+class Survey(PayloadPickler):
+    """Follows ``root`` exactly where the real pickler would. All results are keyed by ``id``."""
+
+    def __init__(self, root: Any) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
+        self.root = root
+        self.failures: dict[int, BaseException] = {}
+        self.recipes: dict[int, Recipe] = {}
+        self.sizes: dict[int, int] = {}
+        self.too_deep = False
+        self._reductions: dict[int, tuple[Any, Any]] = {}
+        with starting_a_process():
+            self.places: list[Place] = list(paths.walk(root, self._children))
+
+    def rehearse(self) -> int:
+        """Pickle and unpickle, adding to ``failures``. Returns the size of the payload."""
+        try:
+            with starting_a_process():
+                self.dump(self.root)
+            _Rehearsal(self).load()
+        except Exception as error:
+            if not _is_too_deep(error):
+                self.failures.setdefault(id(self.root), LoadFailure(error))
+            elif not self.failures:
+                # The guards add levels of their own, so let the real pickler decide.
+                try:
+                    dump(self.root)
+                except Exception:
+                    self.too_deep = True
+        return self._stream.tell() + sum(self.sizes.values())
+
+    def reducer_override(self, obj: Any) -> Any:
+        """The reduction, rewritten so that a failure to load is noted against its object."""
+        if obj is _build or obj is _fill or obj is _Broken:
+            return NotImplemented
+        reduced = self._reduction(obj)
+        if id(obj) in self.failures:
+            return _Broken, ()
+        if type(reduced) is not tuple:
+            return reduced
+        if _must_not_be_copied(obj, self.recipes):
+            return self.attach(obj)
+        build, args, *rest = reduced
+        state = (id(obj), *rest) if any(part is not None for part in rest) else None
+        return _build, (id(obj), build, args), state, None, None, _fill
+
+    def reduce_recipe(self, obj: Any, recipe: Recipe) -> Any:
+        self.recipes[id(obj)] = recipe
+        return super().reduce_recipe(obj, recipe)
+
+    def reduce_storage(self, storage: torch.UntypedStorage) -> tuple[Any, ...]:
+        self.sizes[id(storage)] = storage.nbytes()
+        if storage.nbytes() >= LARGE:
+            return self.attach(storage)
+        return super().reduce_storage(storage)
+
+    def _reduction(self, obj: Any) -> Any:
+        if id(obj) not in self._reductions:
+            try:
+                reduced = self._reduce(obj)
+            except Exception as error:
+                self.failures[id(obj)], reduced = error.with_traceback(None), None
+            self._reductions[id(obj)] = obj, reduced
+        return self._reductions[id(obj)][1]
+
+    def _reduce(self, obj: Any) -> Any:
+        cls = type(obj)
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented:
+            if cls is types.FunctionType or issubclass(cls, type):
+                return NotImplemented
+            if cls is np.ndarray and not obj.dtype.hasobject and obj.nbytes >= LARGE:
+                self.sizes[id(obj)] = obj.nbytes
+                return self.attach(np.broadcast_to(obj, obj.shape))  # A read-only view.
+            reducer = self.dispatch_table.get(cls)
+            reduced = reducer(obj) if reducer else obj.__reduce_ex__(PROTOCOL)
+        if isinstance(reduced, str):
+            pickle.dumps(obj, PROTOCOL)  # Is it really there under that name?
+            return reduced
+        build, args, state, items, pairs, setter = (*reduced, *[None] * (6 - len(reduced)))
+        return build, args, state, items and list(items), pairs and list(pairs), setter
+
+    def _children(self, obj: Any) -> Iterator[tuple[tuple[Step, ...], Any]]:
+        if type(obj) in paths.CONTAINERS:
+            yield from (((step,), child) for step, child in paths.members(obj))
+            return
+        if type(obj) in paths.ATOMS or type(obj) is pickle.PickleBuffer:
+            return
+        reduced = self._reduction(obj)
+        if type(reduced) is not tuple:
+            return
+        # Name each piece of the reduction by where the object keeps it, if it does.
+        kept = {id(child): step for step, child in reversed(list(paths.members(obj)))}
+        pending = [(_piece(obj, index), piece) for index, piece in enumerate(reduced)]
+        seen = set()
+        for steps, piece in pending:
+            if type(piece) in paths.ATOMS or id(piece) in seen:
+                continue
+            seen.add(id(piece))
+            if id(piece) in kept:
+                yield (kept[id(piece)],), piece
+            elif type(piece) in paths.CONTAINERS:
+                pending += [((*steps, step), child) for step, child in paths.members(piece)]
+            elif type(piece) is types.CellType:
+                with suppress(ValueError):
+                    pending.append((steps, piece.cell_contents))
+            else:
+                yield steps, piece
+
+
+class StockSurvey(Survey):
+    """The same, for a loader that uses ``multiprocessing``'s pickler."""
+
+    def reduce_definition(self, obj: Any) -> Any:
+        _refuse_unless_plain(obj)
+        return NotImplemented
+
+    def reduce_recipe(self, obj: Any, recipe: Recipe) -> Any:
+        kind = table.describer(type(obj))
+        if kind and kind.reach is table.Reach.OURS and not isinstance(obj, np.ndarray):
+            _refuse_unless_plain(obj)
+        return super().reduce_recipe(obj, recipe)
+
+
+def _refuse_unless_plain(obj: Any) -> None:
+    try:
+        pickle.dumps(obj)
+    except Exception:
+        fix = 'Give the loader type: "safeloader", or use a SafeLoaderStep.'
+        raise Refusal("A stock loader cannot send this.", fix) from None
+
+
+def _piece(obj: Any, index: int) -> tuple[Step, ...]:
+    own_state = getattr(type(obj), "__getstate__", None) is not getattr(
+        object, "__getstate__", None
+    )
+    if index == 2 and own_state:
+        return (("{0}.__getstate__()", None),)
+    template = "{0}.__reduce_ex__(5)[{1}]"
+    return ((f"list({template})" if index in (3, 4) else template, index),)
+
+
+def _must_not_be_copied(obj: Any, recipes: dict[int, Recipe]) -> bool:
+    """Loading a class in its own process rewrites it, and a copy's ``__del__`` may delete files."""
+    cls = type(obj)
+    finalized = type(getattr(cls, "__del__", None)) is types.FunctionType
+    return (
+        cls is types.FunctionType or issubclass(cls, type) or (finalized and id(obj) not in recipes)
+    )
+
+
+def _is_too_deep(error: BaseException) -> bool:
+    return isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError)
+
+
+class _Broken:
+    """Takes the place of an object that failed."""
+
+
+def _build(key: int, build: Any, args: tuple[Any, ...]) -> Any:
+    return build(*args)
+
+
+def _fill(obj: Any, parts: tuple[Any, ...]) -> None:
+    """What pickle does with the last four parts of a reduction."""
+    _, state, items, pairs, setter = parts
+    if items:
+        obj.extend(items) if hasattr(obj, "extend") else list(map(obj.append, items))
+    for key, value in pairs or ():
+        obj[key] = value
+    if state is None:
+        return
+    if setter is not None:
+        setter(obj, state)
+    elif (setstate := getattr(obj, "__setstate__", None)) is not None:
+        setstate(state)
+    else:
+        state, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
+        if state:
+            obj.__dict__.update(state)
+        for name, value in (slots or {}).items():
+            setattr(obj, name, value)
+
+
+class _Rehearsal(AttachmentUnpickler):
+    def __init__(self, survey: Survey) -> None:
+        buffers = [buffer.toreadonly() for buffer in survey.buffers]
+        super().__init__(survey._stream.getvalue(), buffers, survey.attachments)
+        self._failures = survey.failures
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        failures = self._failures
+
+        def guarded(*args: Any) -> Any:
+            try:
+                return found(*args)
+            except Exception as error:
+                # Not the object's own fault: a part failed, or we lent it memory to read only.
+                ours = "_Broken" in str(error) or "read-only" in str(error)
+                if not ours and type(args[0]) is not _Broken:
+                    key = args[0] if found is _build else args[1][0]
+                    failures.setdefault(key, LoadFailure(error.with_traceback(None)))
+                return _Broken()
+
+        return guarded if found is _build or found is _fill else found
