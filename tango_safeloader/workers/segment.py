@@ -35,9 +35,8 @@ class Segment:
     def __reduce__(self) -> tuple[Any, ...]:
         assert_spawning(self)
         if sys.platform == "win32":
-            import msvcrt
-
             import _winapi
+            import msvcrt
 
             access = _winapi.FILE_GENERIC_READ | _winapi.FILE_GENERIC_WRITE
             return _attach, (reduction.DupHandle(msvcrt.get_osfhandle(self.fd), access),)

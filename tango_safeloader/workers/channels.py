@@ -1,0 +1,210 @@
+"""The parent's side of a loader's queues.
+
+Each worker has a wire and a shelf of its own. With no lock between processes, a worker that dies
+at any moment blocks nobody, and its wire tells the parent at once.
+"""
+
+import collections
+import copy
+import pickle
+import queue
+import selectors
+import signal
+import socket
+import time
+import weakref
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from tango_safeloader.errors import WorkerError
+from tango_safeloader.workers import relay
+from tango_safeloader.workers.shelf import Shelf
+from tango_safeloader.workers.shipment import Shipment
+from tango_safeloader.workers.transfer import Codec
+from tango_safeloader.workers.wire import Selector, Topic, Wire
+
+_SIGNAL_CAUSES = {
+    "SIGKILL": " The usual cause is a lack of memory: try fewer workers or smaller batches.",
+    "SIGBUS": " The usual cause is a mapped file that was truncated, or full shared memory.",
+}
+
+
+class Undecided:
+    """A queue or event whose use is not known yet.
+
+    A loader makes its queues before its workers, as any program does. If one is handed to a loader
+    worker, it becomes a channel. If it is used in any other way, it becomes the standard kind.
+    """
+
+    def __init__(self, standard: Callable[[], Any]) -> None:
+        self._standard = standard
+        self._cancelled = False
+        self.actual: Any = None
+        _undecided.add(self)
+
+    @staticmethod
+    def settle_all() -> None:
+        """Before a fork, after which each process would make a queue of its own."""
+        for undecided in list(_undecided):
+            undecided.decided()
+
+    def become(self, channel: Callable[[], Any]) -> Any:
+        if self.actual is None:
+            self.actual = channel()
+        return self.actual
+
+    def cancel_join_thread(self) -> None:
+        self._cancelled = True
+        if self.actual is not None:
+            self.actual.cancel_join_thread()
+
+    def decided(self) -> Any:
+        if self.actual is None:
+            self.actual = self._standard()
+            if self._cancelled:
+                self.actual.cancel_join_thread()
+        return self.actual
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(self.decided(), name)
+        if callable(value):
+            vars(self)[name] = value
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list.pop, ([self.decided()],)
+
+
+_undecided: "weakref.WeakSet[Undecided]" = weakref.WeakSet()
+
+
+class Link:
+    """One worker. To torch, it is that worker's index queue."""
+
+    def __init__(self, worker_id: int, process: BaseProcess, codec: Codec) -> None:
+        self.worker_id, self.process, self.codec = worker_id, process, codec
+        ours, self.far_end = socket.socketpair()
+        self.wire, self.shelf = Wire(ours), Shelf()
+        self.dismissed = False
+
+    def put(self, task: Any) -> None:
+        self.dismissed = self.dismissed or task is None
+        self.wire.send(Topic.DATA, self.codec.encode(task))
+
+    def cancel_join_thread(self) -> None:
+        pass
+
+    def close(self) -> None:
+        try:
+            while messages := self.wire.receive():  # Its last words.
+                for topic, body in messages:
+                    if topic == Topic.REPORT:
+                        relay.replay(body, self.worker_id)
+        finally:
+            self.wire.close()
+            self.shelf.close()
+
+    def obituary(self) -> WorkerError:
+        self.process.join(timeout=2)
+        code = self.process.exitcode
+        if code is not None and -code in signal.valid_signals():
+            name = getattr(signal.Signals._value2member_map_.get(-code), "name", f"signal {-code}")
+            how = f"was killed by {name}.{_SIGNAL_CAUSES.get(name, '')}"
+        else:
+            how = f"exited unexpectedly with code {code}."
+        message = f"DataLoader worker {self.worker_id} (pid {self.process.pid}) {how}"
+        return WorkerError(f"{message}\n{self.shelf.crash_trace()}".rstrip())
+
+
+class Results:
+    """All of one loader's workers. To torch, it is the result queue."""
+
+    def __init__(self) -> None:
+        self.shipments: tuple[Shipment, ...] = ()
+        self.links: list[Link] = []
+        self.failure: BaseException | None = None
+        self._ready: collections.deque[tuple[Link | None, Any]] = collections.deque()
+        self._selector = Selector()
+        self._bell, self._ringer = map(Wire, socket.socketpair())
+        self._selector.register(self._bell.socket, selectors.EVENT_READ)
+
+    def add(self, link: Link) -> None:
+        self.links.append(link)
+        self._selector.register(link.wire.socket, selectors.EVENT_READ, link)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if not self._ready:
+            self._wait(timeout if block else 0)
+        link, message = self._ready.popleft()
+        if link is None:
+            return message
+        try:
+            return link.codec.decode(message, link.shelf)
+        except Exception as error:
+            self.failure = WorkerError(
+                f"A batch from DataLoader worker {link.worker_id} cannot be unpickled: {error!r}"
+            )
+            raise copy.copy(self.failure) from error
+
+    def put(self, message: Any) -> None:
+        """torch wakes its pinning thread this way."""
+        self._ready.append((None, message))
+        self._ringer.send(Topic.DATA, b"")
+
+    def cancel_join_thread(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._bell.close()
+        self._ringer.close()
+
+    def _wait(self, timeout: float | None) -> None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self._ready:
+            if self.failure is not None:
+                # A batch is lost, so every later call fails too. A copy, because a stored
+                # traceback would keep the loader and its workers alive.
+                raise copy.copy(self.failure)
+            events = self._selector.select(
+                None if deadline is None else deadline - time.monotonic()
+            )
+            if not events:
+                raise queue.Empty
+            for key, _ in events:
+                self._read(key.data) if key.data else self._bell.receive()
+
+    def _read(self, link: Link) -> None:
+        messages = link.wire.receive()
+        if messages is None:
+            self._selector.unregister(link.wire.socket)
+            if not link.dismissed:
+                self.failure = self.failure or link.obituary()
+        for topic, body in messages or ():
+            if topic == Topic.DATA:
+                self._ready.append((link, body))
+            elif topic == Topic.FAILURE:
+                self.failure = self.failure or pickle.loads(body)
+            else:
+                try:
+                    relay.replay(body, link.worker_id)
+                except Warning as error:  # A filter made it an error.
+                    self.failure = self.failure or error.with_traceback(None)
+
+
+class Done:
+    """To torch, the event that tells workers to skip what is left of their tasks."""
+
+    def __init__(self) -> None:
+        self.shelves: list[Shelf] = []
+        self._is_set = False
+
+    def set(self) -> None:
+        self._is_set = True
+        for shelf in self.shelves:
+            shelf.stop()
+
+    def is_set(self) -> bool:
+        return self._is_set

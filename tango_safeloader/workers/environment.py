@@ -1,0 +1,66 @@
+"""The parent's state at the moment a worker starts. A fork server has only that of its own start."""
+
+import importlib
+import logging
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+
+def capture() -> dict[str, Any]:
+    state: dict[str, Any] = {
+        "environ": dict(os.environ),
+        "path": list(sys.path),
+        "argv": list(sys.argv),
+        "tempdir": tempfile.tempdir,
+        "dtype": torch.get_default_dtype(),
+        "recursion": sys.getrecursionlimit(),
+        "sharing": torch.multiprocessing.get_sharing_strategy(),
+        "levels": _log_levels(),
+    }
+    with suppress(FileNotFoundError):
+        state["cwd"] = os.getcwd()
+    if hasattr(os, "sched_getaffinity"):
+        state["cpus"] = os.sched_getaffinity(0)
+    if sys.platform != "win32":
+        import resource
+
+        state["descriptors"] = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return state
+
+
+def apply(state: dict[str, Any]) -> None:
+    for name in os.environ.keys() - state["environ"].keys():
+        del os.environ[name]
+    os.environ.update(state["environ"].items() - os.environ.items())
+    if "cwd" in state:
+        os.chdir(state["cwd"])
+    sys.path[:], sys.argv, tempfile.tempdir = state["path"], state["argv"], state["tempdir"]
+    importlib.invalidate_caches()
+    sys.setrecursionlimit(state["recursion"])
+    torch.set_default_dtype(state["dtype"])
+    torch.multiprocessing.set_sharing_strategy(state["sharing"])
+    for name, level in state["levels"].items():
+        logging.getLogger(name).level = level
+    logging.root.setLevel(logging.root.level)  # Clears every logger's cached answer, once.
+    if "cpus" in state:
+        with suppress(OSError):
+            os.sched_setaffinity(0, state["cpus"])
+    if sys.platform != "win32":
+        import resource
+
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, state["descriptors"])
+
+
+def _log_levels() -> dict[str, int]:
+    loggers = {"": logging.root, **logging.root.manager.loggerDict}
+    return {
+        name: logger.level
+        for name, logger in loggers.items()
+        if isinstance(logger, logging.Logger) and (logger.level or not name)
+    }

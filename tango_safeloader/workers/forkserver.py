@@ -1,0 +1,152 @@
+"""The parent's side of the private fork server."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing import connection, context, popen_fork, resource_tracker, spawn, util
+from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from tango_safeloader.errors import WorkerError
+from tango_safeloader.workers import server
+
+_UNKNOWN_EXIT = 255
+_PROGRAM = (
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[2:]; "
+    "from tango_safeloader.workers.server import serve; serve(int(sys.argv[1]))"
+)
+
+
+class _ForkServer:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket | None = None
+
+    def start(self) -> socket.socket:
+        """Returns at once: the server imports in the background."""
+        with self._lock:
+            if self._process is None or self._control is None or self._process.poll() is not None:
+                self.stop()
+                self._control, theirs = socket.socketpair()
+                flags = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
+                arguments = ["-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)]
+                with theirs:
+                    self._process = subprocess.Popen(
+                        [spawn.get_executable(), *flags, *arguments],
+                        stdin=subprocess.DEVNULL,
+                        pass_fds=[theirs.fileno()],
+                    )
+                # A negative priority: after multiprocessing has ended the workers.
+                util.Finalize(None, self.stop, exitpriority=-1)
+            return self._control
+
+    def stop(self, control: socket.socket | None = None) -> None:
+        """Given a control socket, stops only the server that it leads to."""
+        with self._lock:
+            if control not in (None, self._control):
+                return
+            if self._process is not None:
+                self._process.kill()
+                self._process.wait()
+            if self._control is not None:
+                self._control.close()
+            self._process = self._control = None
+
+    def disown(self) -> None:
+        """In a forked child, which must neither keep the server alive nor end it."""
+        self._lock = threading.RLock()
+        if self._process is not None:
+            self._process.returncode = 0
+        self.stop()
+
+
+_server = _ForkServer()
+start = _server.start
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_server.disown)
+
+
+class _Inherited:
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def detach(self) -> int:
+        return server.inherited[self.index]
+
+
+class Popen(popen_fork.Popen):
+    method = "forkserver"
+    DupFd = _Inherited
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self._descriptors.append(fd)
+        return len(self._descriptors) - 1
+
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        with self._reading:  # Any thread that starts a process polls all the others.
+            if self.returncode is None and connection.wait([self.sentinel], 0):
+                try:
+                    self.returncode = server.read_number(self._request)
+                except (OSError, EOFError):  # The server died before the worker did.
+                    self.returncode = _UNKNOWN_EXIT
+        return self.returncode
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        if self.returncode is None:
+            connection.wait([self.sentinel], timeout)
+        return self.poll()
+
+    def _launch(self, process_obj: BaseProcess) -> None:
+        self._reading = threading.RLock()
+        self._descriptors: list[int] = []
+        data = self._pickle(process_obj)
+        for _ in range(2):  # A server that was killed a moment ago still looks alive.
+            control = start()
+            try:
+                return self._send(control, data)
+            except (ConnectionError, EOFError):
+                _server.stop(control)
+        raise WorkerError(
+            "The fork server exits as soon as it starts; its own error is above. "
+            "Check TANGO_SAFELOADER_PRELOAD, or use start_method 'spawn'."
+        )
+
+    def _pickle(self, process: BaseProcess) -> bytes:
+        def passed(fd: Any) -> _Inherited | None:
+            return None if fd is None else _Inherited(self.duplicate_for_child(fd))
+
+        streams = {}
+        for number in (1, 2):  # The parent may have redirected them since the server started.
+            with suppress(OSError):
+                os.fstat(number)
+                streams[number] = passed(number)
+        tracker = passed(resource_tracker._resource_tracker._fd)  # type: ignore[attr-defined]
+        context.set_spawning_popen(self)
+        try:
+            return bytes(ForkingPickler.dumps((streams, tracker, process)))
+        finally:
+            context.set_spawning_popen(None)
+
+    def _send(self, control: socket.socket, data: bytes) -> None:
+        request, theirs = socket.socketpair()
+        request.settimeout(None)
+        try:
+            with theirs:
+                socket.send_fds(control, [b"r"], [theirs.fileno()])
+            self.pid = server.read_number(request)
+            request.sendall(server.NUMBER.pack(len(self._descriptors)))
+            for first in range(0, len(self._descriptors), server.DESCRIPTORS_AT_ONCE):
+                batch = self._descriptors[first : first + server.DESCRIPTORS_AT_ONCE]
+                socket.send_fds(request, [b"d"], batch)
+            request.sendall(server.NUMBER.pack(len(data)) + data)
+        except BaseException:
+            request.close()
+            raise
+        self._request, self.sentinel = request, request.fileno()
+        self.finalizer = util.Finalize(self, request.close)

@@ -1,0 +1,132 @@
+"""A process whose target and arguments go through our pickler, and which runs no main script."""
+
+import functools
+import inspect
+import multiprocessing
+import sys
+import threading
+import warnings
+from multiprocessing import spawn
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from tango_safeloader.errors import SafeLoaderWarning, format_problems
+from tango_safeloader.pickling.checker import fork_hazards
+from tango_safeloader.pickling.survey import Survey
+from tango_safeloader.workers import environment
+from tango_safeloader.workers.channels import Done, Link, Results, Undecided
+from tango_safeloader.workers.child import SHARED_ARGUMENTS, LoaderWorker, run_target
+from tango_safeloader.workers.shipment import Shipment
+from tango_safeloader.workers.transfer import Codec
+
+_CHANNELS = ("index_queue", "data_queue", "done_event")
+_LOOP_PARAMETERS = {*_CHANNELS, *SHARED_ARGUMENTS, "worker_id", "num_workers"}
+
+_spawn_lock = threading.Lock()
+
+
+class Process(BaseProcess):
+    _start_method = "spawn"  # The child's own default, as under `tango run`.
+    _target: Any
+    _args: tuple[Any, ...]
+    _kwargs: dict[str, Any]
+
+    def __init__(self, method: str, step: str | None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._method, self._step = method, step
+
+    def start(self) -> None:
+        if (arguments := self._loader_arguments()) is not None:
+            return self._start_loader_worker(arguments)
+        if self._method == "fork":
+            Undecided.settle_all()
+            return super().start()
+        call = {"target": self._target, "args": self._args, "kwargs": self._kwargs}
+        self._start(run_target, _environment(), Shipment(call, self._step))
+
+    @staticmethod
+    def _Popen(process: "Process") -> Any:
+        if process._method == "forkserver":
+            from tango_safeloader.workers.forkserver import Popen
+
+            return Popen(process)
+        standard = multiprocessing.get_context(process._method).Process._Popen  # type: ignore[attr-defined]
+        return standard(process) if process._method == "fork" else _spawn(standard, process)
+
+    def _start(self, target: Any, *args: Any) -> None:
+        self._target, self._args, self._kwargs = target, args, {}
+        super().start()
+
+    def _loader_arguments(self) -> dict[str, Any] | None:
+        """The arguments by name, if the target is torch's worker loop or one modelled on it."""
+        if not inspect.isfunction(self._target):
+            return None
+        signature = inspect.signature(self._target)
+        if not signature.parameters.keys() >= _LOOP_PARAMETERS:
+            return None
+        arguments = dict(signature.bind(*self._args, **self._kwargs).arguments)
+        for name, cls in zip(_CHANNELS, (Link, Results, Done), strict=True):
+            queue = arguments[name]
+            if not (isinstance(queue, Undecided) and isinstance(queue.actual, cls | None)):
+                return None
+        return arguments
+
+    def _start_loader_worker(self, arguments: dict[str, Any]) -> None:
+        tasks = arguments.pop("index_queue")
+        results = arguments.pop("data_queue").become(Results)
+        done = arguments.pop("done_event").become(Done)
+        worker_id, forked = arguments["worker_id"], self._method == "fork"
+        shared = {name: arguments[key] for key, name in SHARED_ARGUMENTS.items()}
+        arguments["loop"] = self._target
+        if not results.links:
+            if forked:
+                _warn_of_shared_handles(shared)
+            else:
+                results.shipments = _environment(), Shipment(shared, self._step)
+        codec = Codec([], by_name=True) if forked else Codec(results.shipments[1].classes)
+        link = tasks.actual = Link(worker_id, self, codec)
+        worker = LoaderWorker(worker_id, self._step, link.far_end, link.shelf)
+        if forked:
+            Undecided.settle_all()
+            worker.inherited = arguments
+        else:
+            own = {key: value for key, value in arguments.items() if key not in SHARED_ARGUMENTS}
+            worker.shipments = (*results.shipments, Shipment(own, self._step))
+        with link.far_end:
+            self._start(worker.run)
+        results.add(link)
+        done.shelves.append(link.shelf)
+        if worker_id == arguments["num_workers"] - 1:
+            results.shipments = ()
+
+
+def _environment() -> Shipment:
+    return Shipment({"state": environment.capture()})
+
+
+def _warn_of_shared_handles(objects: dict[str, Any]) -> None:
+    if hazards := [p for name, obj in objects.items() for p in fork_hazards(Survey(obj), name)]:
+        message = f"These handles are unsafe under start_method 'fork':\n{format_problems(hazards)}"
+        warnings.warn(message, SafeLoaderWarning, stacklevel=2)
+
+
+def _spawn(standard: Any, process: Process) -> Any:
+    """Start with the platform's own spawn code, but tell the child nothing of the main script.
+
+    The standard preparation data would also fix this program's start method for good.
+    """
+    thread = threading.get_ident()
+    with _spawn_lock:
+        stock = spawn.get_preparation_data
+
+        @functools.wraps(stock)
+        def preparation(name: str) -> dict[str, Any]:
+            if threading.get_ident() != thread:
+                return stock(name)
+            return {"name": name, "sys_path": list(sys.path)}
+
+        spawn.get_preparation_data = preparation
+        try:
+            return standard(process)
+        finally:
+            spawn.get_preparation_data = stock

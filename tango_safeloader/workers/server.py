@@ -1,0 +1,136 @@
+"""The fork server's own process: it imports torch once, then forks a worker for each request.
+
+The standard one does not serve here. It listens on a named socket that outlives a SIGKILL, passes
+at most 256 descriptors, and stays alive after the parent for as long as any worker does.
+
+A request is one end of a new socket pair, sent over the control socket. On it the server writes
+the child's pid and later its exit code, and the child reads its descriptors and its process.
+"""
+
+import gc
+import importlib
+import os
+import pickle
+import selectors
+import signal
+import socket
+import struct
+import sys
+import traceback
+import warnings
+from contextlib import suppress
+from multiprocessing import resource_tracker, util
+from typing import NoReturn
+
+import numpy as np
+import torch
+
+from tango_safeloader.workers.wire import Selector
+
+NUMBER = struct.Struct("q")
+DESCRIPTORS_AT_ONCE = 200
+
+inherited: list[int] = []
+"""In a child: the descriptors that came with its request."""
+
+
+def serve(control_fd: int) -> None:
+    _preload()
+    control = socket.socket(fileno=control_fd)
+    bell, ringer = socket.socketpair()
+    ringer.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(ringer.fileno(), warn_on_full_buffer=False)
+    selector = Selector()
+    for end in (control, bell):
+        selector.register(end, selectors.EVENT_READ)
+    children: dict[int, socket.socket] = {}
+    while True:
+        if bell in [key.fileobj for key, _ in selector.select()]:
+            bell.recv(4096)
+            _reap(children)
+            continue
+        _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        if not descriptors:  # The parent has gone.
+            for pid in children:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            os._exit(0)
+        request = socket.socket(fileno=descriptors[0])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # BLAS's idle threads are harmless.
+            pid = os.fork()
+        if pid == 0:
+            signal.set_wakeup_fd(-1)
+            for end in (control, bell, ringer, *children.values()):
+                end.close()
+            _become_child(request)
+        children[pid] = request
+        with suppress(OSError):
+            request.sendall(NUMBER.pack(pid))
+
+
+def read_number(end: socket.socket) -> int:
+    return NUMBER.unpack(read_exactly(end, NUMBER.size))[0]
+
+
+def read_exactly(end: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := end.recv(size - len(data))):
+            raise EOFError
+        data += more
+    return data
+
+
+def _preload() -> None:
+    for name in os.environ.get("TANGO_SAFELOADER_PRELOAD", "").replace(",", " ").split():
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            print(f"TANGO_SAFELOADER_PRELOAD: cannot import {name}: {error!r}", file=sys.stderr)
+    # What every worker does first, for the modules that it imports on the way.
+    np.random.seed()
+    torch.manual_seed(0)
+    gc.collect()
+    gc.freeze()  # Collections in a worker then leave the shared pages alone.
+    util._flush_std_streams()  # type: ignore[attr-defined]
+
+
+def _reap(children: dict[int, socket.socket]) -> None:
+    for pid in list(children):
+        done, status = os.waitpid(pid, os.WNOHANG)
+        if done:
+            with children.pop(pid) as request, suppress(OSError):
+                request.sendall(NUMBER.pack(os.waitstatus_to_exitcode(status)))
+
+
+def _become_child(request: socket.socket) -> NoReturn:
+    code = 1
+    try:
+        request.set_inheritable(False)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        np.random.seed()
+        torch.default_generator.seed()
+        count = read_number(request)
+        while len(inherited) < count:
+            _, descriptors, _, _ = socket.recv_fds(request, 1, DESCRIPTORS_AT_ONCE)
+            if not descriptors:
+                raise EOFError
+            inherited.extend(descriptors)
+        streams, tracker, process = pickle.loads(read_exactly(request, read_number(request)))
+        for number, stream in streams.items():
+            os.dup2(descriptor := stream.detach(), number)
+            os.close(descriptor)
+        if tracker is not None:
+            resource_tracker._resource_tracker._fd = tracker.detach()  # type: ignore[attr-defined]
+        code = process._bootstrap(parent_sentinel=request.fileno())
+        util._exit_function()  # type: ignore[attr-defined]
+    except (EOFError, ConnectionError, KeyboardInterrupt):
+        pass  # The parent gave up.
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        util._flush_std_streams()  # type: ignore[attr-defined]
+        os._exit(code)

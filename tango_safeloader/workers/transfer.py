@@ -1,0 +1,112 @@
+"""Tasks and batches as bytes. No tensor takes a descriptor, and none is left in shared memory."""
+
+import io
+import pickle
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tango_safeloader.pickling.payload import AttachmentUnpickler, attached
+from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
+from tango_safeloader.pickling.tensors import memory_of
+from tango_safeloader.workers.shelf import Shelf
+
+_INLINE = 1 << 12  # Above this, shared memory is cheaper than the socket.
+_PREFIX = struct.Struct("<QI")
+_DTYPE_NAMES = {dtype: name for name, dtype in vars(torch).items() if type(dtype) is torch.dtype}
+
+
+class Codec:
+    """One end's view of a connection. Both ends list the classes sent by value in one order."""
+
+    def __init__(self, classes: Sequence[type], by_name: bool = False) -> None:
+        self._classes = classes
+        self._numbers = {id(cls): number for number, cls in enumerate(classes)}
+        self._by_name = by_name
+
+    def encode(self, obj: Any, shelf: Shelf | None = None) -> bytes:
+        head = io.BytesIO()
+        pickler = _MessagePickler(head, self._numbers, self._by_name)
+        pickler.dump(obj)
+        parts = [head.getvalue(), *[buffer.raw() for buffer in pickler.lent.values()]]
+        sizes = list(map(len, parts))
+        total = sum(sizes)
+        start = shelf.put(parts, total) if shelf and total > _INLINE else 0
+        prefix = struct.pack(f"<QI{len(sizes)}Q", start, len(sizes), *sizes)
+        return prefix if start else b"".join([prefix, *parts])
+
+    def decode(self, message: bytes, shelf: Shelf | None = None) -> Any:
+        start, count = _PREFIX.unpack_from(message)
+        sizes = struct.unpack_from(f"<{count}Q", message, _PREFIX.size)
+        shelved = shelf if start else None
+        inline = memoryview(message)[_PREFIX.size + 8 * count :]
+        data = shelved.look(start, sum(sizes)) if shelved else inline
+        position = 0
+        head, *buffers = [data[position : (position := position + size)] for size in sizes]
+        try:
+            if self._classes:
+                return AttachmentUnpickler(head, buffers, self._classes).load()
+            return pickle.loads(head, buffers=buffers)
+        finally:
+            if shelved:
+                shelved.free(start)
+
+
+class _MessagePickler(Pickler):
+    def __init__(self, file: io.BytesIO, numbers: dict[int, int], by_name: bool) -> None:
+        self._numbers, self._by_name = numbers, by_name
+        self.lent: dict[int, pickle.PickleBuffer] = {}
+        lent = self.lent
+        # Only our own rebuilders are sure to copy out of a slot before it is reused.
+        super().__init__(file, lambda buffer: id(buffer) not in lent)
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if obj is _tensor or obj is _array:
+            return NotImplemented
+        if cls is torch.Tensor and _is_plain(obj):
+            # A dense copy in the same order, since a layout such as channels-last affects rounding.
+            dense = obj if obj.is_contiguous() else obj.clone()
+            memory = self._lend(memory_of(dense, dense.data_ptr(), dense.nbytes))
+            return _tensor, (memory, _DTYPE_NAMES[dense.dtype], tuple(dense.shape), dense.stride())
+        if cls is np.ndarray and obj.size and obj.dtype.kind in "biufc" and obj.flags.c_contiguous:
+            return _array, (self._lend(obj), obj.dtype.str, obj.shape)
+        return super().reducer_override(obj)
+
+    def reduce_definition(self, obj: Any) -> Any:
+        # By value, the parent's own class would be overwritten with the worker's copy.
+        if id(obj) in self._numbers:
+            return attached, (self._numbers[id(obj)],)
+        return NotImplemented if self._by_name else super().reduce_definition(obj)
+
+    def reduce_torch(self, obj: Any) -> Any:
+        on_gpu = issubclass(type(obj), torch.Tensor) and obj.is_cuda and has_process_reducer(obj)
+        return self.reduce_for_process(obj) if on_gpu else NotImplemented
+
+    def _lend(self, memory: Any) -> pickle.PickleBuffer:
+        buffer = pickle.PickleBuffer(memory)
+        self.lent[id(buffer)] = buffer
+        return buffer
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
+        and not (tensor.is_conj() or tensor.is_neg() or vars(tensor))
+        and tensor.numel() > 0
+    )
+
+
+def _tensor(memory: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> Any:
+    tensor = torch.empty_strided(shape, stride, dtype=getattr(torch, dtype), device="cpu")
+    memory_of(tensor, tensor.data_ptr(), len(memory))[:] = memory
+    return tensor
+
+
+def _array(memory: Any, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(memory, dtype).reshape(shape).copy()
