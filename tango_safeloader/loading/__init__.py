@@ -1,0 +1,1 @@
+"""The loader: its options, samplers, seeding and collation."""

@@ -1,0 +1,119 @@
+"""Building the objects that a config names: functions, collators and samplers."""
+
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from tango.common import FromParams, Params, Registrable, RegistrableFunction
+from tango.common.exceptions import ConfigurationError
+from tango.common.from_params import create_kwargs, infer_constructor_params
+from tango.common.lazy import Lazy
+from tango.integrations.torch import Sampler
+
+from tango_safeloader.errors import InputError, did_you_mean
+from tango_safeloader.loading.options import located, refuse_unknown
+
+
+def is_spec(value: Any) -> bool:
+    """Whether a value is a config's way to name an object: ``"name"`` or ``{type: "name"}``."""
+    return type(value) in (str, dict, Params)
+
+
+def resolve(name: str, spec: Any, registry: type[Registrable]) -> tuple[Any, dict[str, Any]]:
+    """The class or function that a spec names, and its arguments, whose keys are checked."""
+    arguments = {"type": spec} if isinstance(spec, str) else _plain(spec)
+    choice = arguments.pop("type", registry.default_implementation)
+    with located(name):
+        if not isinstance(choice, str):
+            raise InputError(f"needs a type; got {spec!r}.")
+        target = resolve_type(choice, registry)
+        if not callable(target):
+            raise InputError(f"{choice!r} is not a function or class.")
+        if (keys := _keys(target)) is not None:
+            refuse_unknown(arguments, keys)
+    return target, arguments
+
+
+def build_callable(name: str, value: Any, registry: type[Registrable] = RegistrableFunction) -> Any:
+    """A class is called with the spec's other keys; a function is given them on each call."""
+    if isinstance(value, Lazy):
+        return value.construct()
+    if not is_spec(value):
+        if value is not None and not callable(value):
+            raise InputError(f"{name} must be callable, or name something that is; got {value!r}.")
+        return value
+    target, arguments = resolve(name, value, registry)
+    if _is_registered_function(target):
+        return partial(target(), **arguments) if arguments else target()
+    if not inspect.isclass(target):
+        return partial(target, **arguments) if arguments else target
+    if issubclass(target, registry):
+        return registry.from_params(_as_params(value))
+    if issubclass(target, FromParams):
+        return target(**create_kwargs(target.__init__, target, Params(arguments)))
+    return target(**arguments)
+
+
+def build_sampler(name: str, value: Any, dataset: Any) -> Any:
+    if is_spec(value):
+        resolve(name, value, Sampler)
+        value = Lazy(Sampler, _as_params(value))
+    return (
+        value.construct(data_source=dataset, dataset=dataset) if isinstance(value, Lazy) else value
+    )
+
+
+def _plain(spec: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(spec.as_dict(quiet=True) if isinstance(spec, Params) else spec)
+
+
+def _as_params(spec: Any) -> Params:
+    return Params({"type": spec} if isinstance(spec, str) else deepcopy(_plain(spec)))
+
+
+def _is_registered_function(target: Any) -> bool:
+    return inspect.isclass(target) and hasattr(target, "WRAPPED_FUNC")
+
+
+def resolve_type(choice: str, registry: type[Registrable]) -> Any:
+    # Tango answers an unknown name by importing every file in the working directory.
+    if choice in registry.list_available():
+        cls, constructor = registry.resolve_class_name(choice)
+        return getattr(cls, constructor) if constructor else cls
+    if "." in choice:
+        try:
+            return pkgutil.resolve_name(choice)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise InputError(f"cannot import {choice!r}: {error}") from None
+    if "::" in choice and not did_you_mean(choice, registry.list_available()):
+        try:
+            return registry.resolve_class_name(choice)[0]  # One of Tango's integrations.
+        except ConfigurationError:
+            pass
+    hint = did_you_mean(choice, registry.list_available())
+    raise InputError(
+        f"unknown type {choice!r}."
+        + (hint or " Use a registered name (import its module with -i), or 'module.name'.")
+    )
+
+
+def _keys(target: Any) -> set[str] | None:
+    """The keyword arguments that ``target`` takes, or ``None`` if it may take any."""
+    if _is_registered_function(target):
+        target = target.WRAPPED_FUNC
+    try:
+        if inspect.isclass(target) and target.__init__ is object.__init__:
+            return set()
+        is_configured = inspect.isclass(target) and issubclass(target, FromParams)
+        parameters = (
+            infer_constructor_params(target)
+            if is_configured
+            else inspect.signature(target).parameters
+        )
+    except (TypeError, ValueError, NameError):
+        return None
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return None if takes_any else set(parameters) - {"self"}

@@ -1,0 +1,127 @@
+"""torch's own iterators, given our tasks and fetcher, and quicker to clean up after a failure."""
+
+import copy
+import traceback
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils.data import _utils
+from torch.utils.data.dataloader import (
+    _MultiProcessingDataLoaderIter,
+    _SingleProcessDataLoaderIter,
+)
+
+from tango_safeloader.loading.duplicates import DuplicateWatch
+from tango_safeloader.loading.fetching import Fetcher
+from tango_safeloader.loading.tasks import PrivateStream, Tasks
+from tango_safeloader.workers.channels import Results
+
+_profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+
+
+class Settings(SimpleNamespace):
+    """The loader as torch's iterator is to see it for one epoch."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+
+def _next(iterator: Any, stock_next: Any) -> Any:
+    # torch marks each batch for its profiler, which costs as much as a fast read.
+    if type(iterator._index_sampler) is not Tasks or _profiling():
+        return stock_next(iterator)
+    batch = iterator._next_data()
+    iterator._num_yielded += 1
+    return batch
+
+
+class InProcessIterator(_SingleProcessDataLoaderIter):
+    def __init__(self, settings: Any, stream_key: int | None) -> None:
+        self._stream = None
+        if isinstance(settings._index_sampler, Tasks):
+            super().__init__(settings)
+            seeded = stream_key is not None
+            self._dataset_fetcher = Fetcher(self._dataset_fetcher, seeded, in_worker=False)
+        elif stream_key is None:
+            super().__init__(settings)
+        else:
+            self._stream = PrivateStream(stream_key)
+            self._stream.call(super().__init__, settings)
+
+    def __next__(self) -> Any:
+        if self._stream is not None:
+            return self._stream.call(super().__next__)
+        return _next(self, _SingleProcessDataLoaderIter.__next__)
+
+
+class WorkerIterator(_MultiProcessingDataLoaderIter):
+    def __init__(self, settings: Any) -> None:
+        # torch's __del__ expects these even when starting fails.
+        self._workers, self._shutdown = [], True
+        self._results: Results | None = None
+        streamed = not isinstance(settings._index_sampler, Tasks)
+        self._watch = DuplicateWatch(settings) if streamed and settings.num_workers > 1 else None
+        try:
+            super().__init__(settings)
+        except BaseException:
+            self.kill()
+            raise
+        actual = getattr(self._worker_result_queue, "actual", None)
+        if isinstance(actual, Results):
+            self._results = actual
+            # Else a death is raised by a signal handler, wherever the trainer happens to be.
+            _utils.signal_handling._remove_worker_pids(id(self))
+            self._worker_pids_set = False
+
+    def __next__(self) -> Any:
+        try:
+            batch = _next(self, _MultiProcessingDataLoaderIter.__next__)
+        except StopIteration:
+            if self._watch:
+                self._watch.conclude()
+            raise
+        except BaseException as error:
+            failure = self._results and self._results.failure
+            if failure or not isinstance(error, Exception):
+                self.kill()
+            # The finished frames form a cycle with the error, which would keep the workers alive.
+            traceback.clear_frames(error.__traceback__)
+            if failure:
+                raise copy.copy(failure) from None
+            raise
+        if self._watch:
+            self._watch.see(batch)
+        return batch
+
+    def restart(self, settings: Any) -> bool:
+        """Begin an epoch with the same workers, if all of them are still well."""
+        if self._shutdown or not all(worker.is_alive() for worker in self._workers):
+            return False
+        self._index_sampler = settings._index_sampler
+        try:
+            self._reset(settings)
+        except Exception:
+            if not (self._results and self._results.failure):
+                raise
+            return False
+        return True
+
+    def kill(self) -> None:
+        """End the workers now. torch would wait five seconds for each."""
+        for worker in self._workers:
+            worker.kill()
+        self._workers_status = [False] * len(self._workers)
+        self._shutdown_workers()
+
+    def _shutdown_workers(self) -> None:
+        if self._shutdown:
+            return
+        try:
+            super()._shutdown_workers()
+        finally:
+            # Free the descriptors now, as the user may keep the iterator.
+            if self._results is not None and not any(w.is_alive() for w in self._workers):
+                self._results.close()
+                for worker in self._workers:
+                    worker._popen.close()
