@@ -1,0 +1,102 @@
+"""Finding loaders and other things of interest among a step's arguments."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tango.common import Params
+from tango.common.lazy import Lazy
+from tango.integrations.torch import DataLoader
+from tango.step import Step, StepIndexer, WithUnresolvedSteps
+
+from tango_safeloader.loading import defaults
+from tango_safeloader.loading.components import resolve_type
+from tango_safeloader.loading.defaults import StepDefaults
+from tango_safeloader.loading.loader import SafeDataLoader
+from tango_safeloader.loading.options import located
+from tango_safeloader.loading.seeding import derive
+from tango_safeloader.pickling.paths import is_flat
+
+_SEQUENCES = (list, tuple, set, frozenset)
+
+
+def leaves(arguments: Mapping[str, Any], into_lazy: bool = False) -> Iterator[tuple[str, Any]]:
+    """Each argument with its path, through plain containers but no other iterable."""
+
+    def visit(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        cls = type(value)
+        if into_lazy and issubclass(cls, Lazy):
+            yield from visit(path, value._params)
+            yield from visit(path, value._constructor_extras)
+        elif into_lazy and issubclass(cls, WithUnresolvedSteps):
+            yield from visit(path, (value.args, value.kwargs))
+        elif issubclass(cls, (dict, Params)) and not issubclass(cls, torch.utils.data.Dataset):
+            for key, item in value.items():
+                yield from visit(f"{path}[{key!r}]", item)
+        elif issubclass(cls, _SEQUENCES) and not issubclass(cls, torch.utils.data.Dataset):
+            for index, item in enumerate(() if is_flat(value) else value):
+                yield from visit(f"{path}[{index}]", item)
+        else:
+            yield path, value
+
+    for name, value in arguments.items():
+        yield from visit(name, value)
+
+
+def is_pending(value: Any) -> bool:
+    """Whether a value is, or holds, the result of a step that has yet to run."""
+    found = (type(leaf) for _, leaf in leaves({"": value}, into_lazy=True))
+    return any(issubclass(cls, (Step, StepIndexer)) for cls in found)
+
+
+def is_lazy_loader(value: Any) -> bool:
+    if not issubclass(type(value), Lazy):
+        return False
+    cls = getattr(value._constructor, "__origin__", value._constructor)
+    return isinstance(cls, type) and issubclass(cls, torch.utils.data.DataLoader)
+
+
+def loader_config(lazy: Lazy[Any], safe_by_default: bool) -> tuple[Any, dict[str, Any]]:
+    """The class that a lazy loader will build, and its keys other than ``type``."""
+    params = lazy._params
+    keys = {"type": params} if isinstance(params, str) else dict(Params(params).as_dict(quiet=True))
+    cls = getattr(lazy._constructor, "__origin__", lazy._constructor)
+    if (choice := keys.pop("type", None)) is not None:
+        cls = resolve_type(choice, DataLoader)
+    elif safe_by_default and cls in (DataLoader, torch.utils.data.DataLoader):
+        cls = SafeDataLoader
+    return cls, keys
+
+
+class StepLoader(Lazy[Any]):
+    """A lazy loader that carries its step's settings, as distributed ranks never see the step."""
+
+    def __init__(self, lazy: Lazy[Any], path: str, step: StepDefaults) -> None:
+        cls, keys = loader_config(lazy, safe_by_default=True)
+        if isinstance(cls, type) and issubclass(cls, SafeDataLoader):
+            super().__init__(cls, Params(keys), lazy._constructor_extras)
+        else:
+            super().__init__(lazy._constructor, lazy._params, lazy._constructor_extras)
+        self._step = replace(step, seed=derive(step.seed, path), loaders_seeded=0)
+
+    def construct(self, **kwargs: Any) -> Any:
+        with defaults.lend(self._step), located(f'step "{self._step.step}"'):
+            loader = super().construct(**kwargs)
+            if loader.num_workers:
+                loader.multiprocessing_context = loader.multiprocessing_context  # Keeps ours.
+        return loader
+
+
+def bind_loaders(value: Any, path: str, step: StepDefaults) -> Any:
+    """``value``, with each lazy loader in it made one of the step's."""
+    if is_lazy_loader(value):
+        return StepLoader(value, path, step)
+    if issubclass(type(value), SafeDataLoader):
+        with defaults.lend(step):
+            return value._for_current_step()
+    if type(value) is dict:
+        return {key: bind_loaders(item, f"{path}[{key!r}]", step) for key, item in value.items()}
+    if type(value) in (list, tuple) and not is_flat(value):
+        return type(value)(bind_loaders(item, f"{path}[{i}]", step) for i, item in enumerate(value))
+    return value

@@ -1,0 +1,67 @@
+"""The digest of a file's content, remembered between runs."""
+
+import os
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+from tango.common.tqdm import Tqdm
+
+_BLOCK = 1 << 22
+
+
+def content_digests(paths: list[str]) -> list[str]:
+    """Each file is read only if its path, size or modification time is new."""
+    stats = {path: os.stat(path) for path in paths}
+    digests = {path: _recall(path, stat) for path, stat in stats.items()}
+    if unread := [path for path, digest in digests.items() if not digest]:
+        total = sum(stats[path].st_size for path in unread)
+        with Tqdm.tqdm(total=total, desc="Hashing HDF5 files", unit="B", unit_scale=True) as bar:
+            for path in unread:
+                started, digest = time.time_ns(), xxhash.xxh3_128()
+                with open(path, "rb") as file:
+                    while block := file.read(_BLOCK):
+                        digest.update(block)
+                        bar.update(len(block))
+                digests[path] = digest.hexdigest()
+                if _settled(stats[path], started):
+                    _remember(path, stats[path], digests[path])
+    return [digests[path] for path in paths]
+
+
+def stat_digest(path: str) -> str:
+    return f"{path} {_version(os.stat(path))}"
+
+
+def _version(stat: os.stat_result) -> str:
+    return f"{stat.st_size} {stat.st_mtime_ns}"
+
+
+def _settled(stat: os.stat_result, now_ns: int) -> bool:
+    """Whether a later write is sure to change the file's time, however coarse its clock."""
+    tick = 2 * 10**9 if stat.st_mtime_ns % 10**9 == 0 else 2 * 10**7
+    return abs(now_ns - stat.st_mtime_ns) > tick
+
+
+def _record(path: str) -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "tango_safeloader", xxhash.xxh3_128_hexdigest(os.fsencode(path)))
+
+
+def _recall(path: str, stat: os.stat_result) -> str:
+    with suppress(OSError, ValueError):
+        version, digest = _record(path).read_text().rsplit(" ", 1)
+        if version == _version(stat):
+            return digest
+    return ""
+
+
+def _remember(path: str, stat: os.stat_result, digest: str) -> None:
+    record = _record(path)
+    with suppress(OSError):  # A read-only home costs only time.
+        record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=record.parent, delete=False) as file:
+            file.write(f"{_version(stat)} {digest}")
+        os.replace(file.name, record)

@@ -1,0 +1,187 @@
+"""``SafeLoaderStep`` and its decorator."""
+
+import functools
+import inspect
+import numbers
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from tango.format import Format
+from tango.step import FunctionalStep, Step
+
+from tango_safeloader.errors import (
+    OpenForWriting,
+    SafeLoaderWarning,
+    UnpicklableError,
+    format_problems,
+)
+from tango_safeloader.handles.registration import enable_subclass
+from tango_safeloader.loading.defaults import StepDefaults
+from tango_safeloader.loading.loader import SafeDataLoader
+from tango_safeloader.loading.options import KEYS, Raw, located, refuse_unknown
+from tango_safeloader.pickling.checker import refusals
+from tango_safeloader.pickling.survey import Survey
+from tango_safeloader.steps.arguments import bind_loaders
+from tango_safeloader.steps.base import CheckedStep, run_parameters, with_defaults
+from tango_safeloader.steps.keys import DEFAULT, StepKeys
+from tango_safeloader.steps.scope import running
+from tango_safeloader.steps.validation import plan_step
+from tango_safeloader.workers.context import SafeContext
+
+T = TypeVar("T")
+
+DEFAULT_SEED = 42
+
+only_looking: ContextVar[bool] = ContextVar("only_looking", default=False)
+"""Set by ``tango-safeloader check``, which reports on steps and does not run them."""
+
+
+class SafeLoaderStep(CheckedStep[T]):
+    """A step whose loaders work with any dataset and any number of workers.
+
+    Use it alone, or list it first beside another step class. It adds two config keys, neither of
+    which is part of the step's id:
+
+    :param num_workers: The count for each of the step's safe loaders that names none.
+    :param worker_options: Likewise ``start_method``, ``prefetch_factor``, ``pin_memory`` and
+        ``timeout``.
+    """
+
+    _OPTIONAL_KEYS = {
+        "num_workers": Raw[int | str | None],
+        "worker_options": Raw[dict[str, Any] | None],
+    }
+    _given_keys: dict[str, Any]
+    _defaults: StepDefaults | None = None
+
+    def dataloader(self, dataset: Any, **options: Any) -> SafeDataLoader:
+        """A ``SafeDataLoader`` with this step's worker settings, and a seed of its own."""
+        if self._defaults is None:  # run() was called directly.
+            self._defaults = self._defaults_for(self.kwargs)
+        with running(self._defaults), located(f'step "{self.name}"'):
+            refuse_unknown(options, KEYS, "loader option")
+            return SafeDataLoader(dataset, **options)
+
+    def _step_keys(self, kwargs: Mapping[str, Any]) -> StepKeys:
+        return StepKeys.read(self._given_keys, with_defaults(type(self), kwargs))
+
+    def _validate(self, name: str, kwargs: dict[str, Any]) -> None:
+        ours = kwargs.keys() & self._OPTIONAL_KEYS.keys() - run_parameters(type(self)).keys()
+        self._given_keys = {key: kwargs.pop(key) for key in sorted(ours)}
+        keys = self._step_keys(kwargs)
+        if only_looking.get():
+            return
+        plan = plan_step(with_defaults(type(self), kwargs), keys)
+        busy = {loader.start_method for loader in plan.loaders if loader.num_workers}
+        if keys.num_workers:
+            busy.add(keys.worker_options.get("start_method", "auto"))
+        if not (plan.sent or busy or (keys.source == DEFAULT and not plan.loaders)):
+            return
+        sure, possible = plan.verdict(plan.reports())
+        if sure:
+            raise UnpicklableError.listing(sure, name)
+        if possible and "fork" not in busy:
+            message = f'step "{name}" has arguments that could not be sent to another process:'
+            warnings.warn(f"{message}\n{format_problems(possible)}", SafeLoaderWarning, 2)
+        if plan.ranks == 1:  # Each rank starts a server of its own.
+            for method in filter(None, busy):
+                SafeContext(method).warm_up()
+
+    def _to_params(self) -> dict[str, Any]:
+        """Tango writes a graph that was built in Python from ``kwargs``, for ``-j``."""
+        return {**vars(self), "kwargs": {**self.kwargs, **self._given_keys}}
+
+    def _run_with_work_dir(self, workspace: Any, needed_by: Step[Any] | None = None) -> T:
+        # Only the call of run() is wrapped, since this method also runs the steps upstream.
+        if "run" in vars(self):
+            return super()._run_with_work_dir(workspace, needed_by)
+        run = self.run
+        vars(self)["run"] = functools.wraps(run)(functools.partial(self._run_safely, run))
+        try:
+            return super()._run_with_work_dir(workspace, needed_by)
+        finally:
+            del vars(self)["run"]
+            self._defaults = None
+
+    def _run_safely(self, run: Callable[..., Any], /, **kwargs: Any) -> Any:
+        defaults = self._defaults = self._defaults_for(kwargs)
+        kwargs = {name: bind_loaders(value, name, defaults) for name, value in kwargs.items()}
+        with running(defaults):
+            result = run(**kwargs)
+        if inspect.isgenerator(result):
+            return self._continue_safely(result, defaults)
+        return self._cacheable(result)
+
+    def _continue_safely(
+        self, items: Generator[Any, None, Any], defaults: StepDefaults
+    ) -> Iterator[Any]:
+        """A generator's body runs after ``run()`` has returned, perhaps within another step."""
+        try:
+            while True:
+                self._defaults = defaults
+                with running(defaults):
+                    try:
+                        item = next(items)
+                    except StopIteration:
+                        return
+                yield self._cacheable(item)
+        finally:
+            items.close()
+
+    def _defaults_for(self, kwargs: Mapping[str, Any]) -> StepDefaults:
+        with located(f'step "{self.name}"'):
+            keys = self._step_keys(kwargs)
+        seed = with_defaults(type(self), kwargs).get("seed")
+        if isinstance(seed, (numbers.Real, str)):
+            seed = int(seed) if isinstance(seed, numbers.Integral) else str(seed)
+        else:
+            seed = DEFAULT_SEED
+        return StepDefaults(self.name, seed, keys.num_workers, keys.worker_options)
+
+    def _cacheable(self, result: Any) -> Any:
+        """Tango's cache reopens a file in the mode that it had, which for ``"w"`` empties it."""
+        if self.cache_results:
+            survey = Survey(result)
+            for cls in {type(place.obj) for place in survey.places}:
+                enable_subclass(cls)
+            writers = refusals(survey, "result", OpenForWriting)
+            if writers := [problem for problem in writers if "__globals__" not in problem.path]:
+                raise UnpicklableError.listing(writers, self.name, "cache {} in its result")
+        return result
+
+
+def safeloader_step(
+    name: str | None = None,
+    *,
+    exist_ok: bool = False,
+    bind: bool = False,
+    deterministic: bool = True,
+    cacheable: bool | None = None,
+    version: str | None = None,
+    format: Format[Any] = Step.FORMAT,
+    skip_id_arguments: set[str] | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> Callable[[Callable[..., T]], type[SafeLoaderStep[T]]]:
+    """Tango's ``@step``, making a ``SafeLoaderStep``. Pass ``bind=True`` to get ``self``."""
+    if callable(name):
+        raise TypeError("Write @safeloader_step(), with parentheses.")
+
+    def decorate(function: Callable[..., T]) -> type[SafeLoaderStep[T]]:
+        attributes = {
+            "__module__": function.__module__,
+            "__doc__": function.__doc__,
+            "WRAPPED_FUNC": function,
+            "BIND": bind,
+            "DETERMINISTIC": deterministic,
+            "CACHEABLE": cacheable,
+            "VERSION": version,
+            "FORMAT": format,
+            "SKIP_ID_ARGUMENTS": skip_id_arguments or set(),
+            "METADATA": metadata or {},
+        }
+        cls = type(function.__name__, (SafeLoaderStep, FunctionalStep), attributes)
+        return Step.register(name or function.__name__, exist_ok=exist_ok)(cls)
+
+    return decorate

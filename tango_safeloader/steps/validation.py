@@ -1,0 +1,194 @@
+"""What can be known of a step's loaders and datasets before anything runs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tango.common import RegistrableFunction
+from tango.common.dataset_dict import DatasetDictBase
+from tango.common.lazy import Lazy
+from tango.integrations.torch import DataCollator, DataLoader, Sampler
+from torch.utils.data import Dataset, IterableDataset
+
+from tango_safeloader.errors import InputError, Problem
+from tango_safeloader.loading import components
+from tango_safeloader.loading.loader import SafeDataLoader
+from tango_safeloader.loading.options import KEYS, located, read_options, refuse_unknown
+from tango_safeloader.pickling.checker import Report, class_of, report_on
+from tango_safeloader.pickling.paths import ATOMS
+from tango_safeloader.pickling.survey import StockSurvey, Survey
+from tango_safeloader.steps.arguments import is_lazy_loader, is_pending, leaves, loader_config
+from tango_safeloader.steps.keys import DEFAULT, StepKeys
+
+_SENT_BY_NAME = ("dataset", "collat", "worker_init")
+_SAFE_ONLY = ("start_method", "seed")
+_COMPONENTS = {
+    "sampler": Sampler,
+    "batch_sampler": Sampler,
+    "collate_fn": DataCollator,
+    "worker_init_fn": RegistrableFunction,
+}
+
+
+@dataclass
+class LoaderPlan:
+    path: str
+    is_safe: bool
+    num_workers: int | str
+    source: str
+    start_method: str | None
+    """``None`` for a loader that uses the program's own start method and pickler."""
+
+
+@dataclass
+class Plan:
+    loaders: list[LoaderPlan] = field(default_factory=list)
+    objects: dict[str, Any] = field(default_factory=dict)
+    """Datasets, collators and samplers that exist already, by path."""
+    pending: list[str] = field(default_factory=list)
+    """The paths of those that do not."""
+    ranks: int = 1
+    sent: set[str] = field(default_factory=set)
+    """The paths of the objects that are sure to be pickled."""
+
+    def reports(self) -> dict[str, Report]:
+        busy = [loader for loader in self.loaders if loader.num_workers]
+        stock = bool(busy) and all(loader.start_method is None for loader in busy)
+        survey = StockSurvey if stock else Survey
+        return {path: report_on(survey(obj), path) for path, obj in self.objects.items()}
+
+    def verdict(self, reports: Mapping[str, Report]) -> tuple[list[Problem], list[Problem]]:
+        """The problems that will stop the step, and those that only might."""
+        sure: list[Problem] = []
+        possible: list[Problem] = []
+        for path, report in reports.items():
+            (sure if path in self.sent else possible).extend(report.problems)
+        return sure, possible
+
+
+def plan_step(arguments: Mapping[str, Any], keys: StepKeys | None) -> Plan:
+    """Raises ``InputError`` for a bad option. ``keys`` is ``None`` for a stock step."""
+    ranks = arguments.get("device_count")
+    plan = Plan(ranks=ranks if type(ranks) is int else 1)
+    for path, value in leaves(arguments):
+        if is_lazy_loader(value):
+            with located(path):
+                _add_lazy_loader(plan, path, value, keys)
+        elif issubclass(type(value), torch.utils.data.DataLoader):
+            _add_built_loader(plan, path, value, keys)
+    for name, value in arguments.items():
+        for path, obj in _data_in(name, value, arguments if plan.ranks == 1 else {}):
+            if is_pending(obj) or issubclass(type(obj), Lazy):
+                plan.pending.append(path)
+            else:
+                plan.objects[path] = obj
+    plan.sent = {path for path, obj in plan.objects.items() if _is_sent(obj, plan, keys)}
+    return plan
+
+
+def _add_lazy_loader(plan: Plan, path: str, lazy: Lazy[Any], keys: StepKeys | None) -> None:
+    cls, given = loader_config(lazy, safe_by_default=keys is not None)
+    is_safe = isinstance(cls, type) and issubclass(cls, SafeDataLoader)
+    known = {
+        key: value
+        for key, value in (lazy._constructor_extras | given).items()
+        if not is_pending(value)
+    }
+    plan.pending += [f"{path}.{key}" for key in given if key not in known]
+    if cls is SafeDataLoader:
+        refuse_unknown(given, KEYS)
+    elif cls is DataLoader:
+        refuse_unknown(given, [key for key in KEYS if key not in _SAFE_ONLY])
+    options = known
+    if cls in (SafeDataLoader, DataLoader):
+        options = read_options(known)
+        for name, registry in _COMPONENTS.items():
+            if components.is_spec(known.get(name)):
+                components.resolve(name, known[name], registry)
+    if cls is DataLoader:
+        _rehearse_stock_loader(known)
+    loader = _plan_loader(path, is_safe, options, keys)
+    plan.loaders.append(loader)
+    for name in ("dataset", "collate_fn", "worker_init_fn"):
+        value = known.get(name)
+        if name in _COMPONENTS and components.is_spec(value):
+            if not loader.num_workers:
+                continue
+            try:
+                value = components.build_callable(name, value, _COMPONENTS[name])
+            except OSError:  # It may read a file that an earlier step writes.
+                plan.pending.append(f"{path}.{name}")
+                continue
+            except TypeError as error:
+                raise InputError(f"{name}: {error}") from None
+        if value is not None:
+            plan.objects[f"{path}.{name}"] = value
+
+
+def _rehearse_stock_loader(options: Mapping[str, Any]) -> None:
+    """A stock loader is stricter than ours about types and combinations, so let it speak."""
+    plain = {key: value for key, value in options.items() if key not in (*_COMPONENTS, "dataset")}
+    try:
+        torch.utils.data.DataLoader([0], **plain)  # type: ignore[arg-type]
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f'a stock loader refuses {plain}: {error} Try type: "safeloader".'
+        ) from None
+
+
+def _add_built_loader(plan: Plan, path: str, loader: Any, keys: StepKeys | None) -> None:
+    is_safe = isinstance(loader, SafeDataLoader)
+    options = read_options(loader._given) if is_safe and loader._given else vars(loader)
+    plan.loaders.append(_plan_loader(path, is_safe, options, keys))
+    plan.objects.update(
+        {f"{path}.{name}": getattr(loader, name) for name in ("dataset", "collate_fn")}
+    )
+
+
+def _plan_loader(
+    path: str, is_safe: bool, options: Mapping[str, Any], keys: StepKeys | None
+) -> LoaderPlan:
+    count, source = options.get("num_workers"), "the loader"
+    if count is None:
+        count, source = (keys.num_workers, keys.source) if keys and is_safe else (0, DEFAULT)
+    method = options.get("start_method")
+    if context := options.get("multiprocessing_context"):
+        method = context.get_start_method() if is_safe else None
+    elif method is None and (is_safe or keys):
+        method = (keys.worker_options if keys else {}).get("start_method", "auto")
+    return LoaderPlan(path, is_safe, count, source, method)
+
+
+def _data_in(name: str, value: Any, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """What may go to a worker in one argument. Its name tells, where its type does not."""
+    if issubclass(type(value), DatasetDictBase):
+        named = {v for k, v in arguments.items() if k.endswith("_split") and isinstance(v, str)}
+        for split in value:
+            if split in named or not named:
+                yield f"{name}[{split!r}]", value[split]
+        return
+    by_name = any(word in name for word in _SENT_BY_NAME)
+    for path, leaf in leaves({name: value}):
+        cls = class_of(leaf)
+        if cls in ATOMS or is_lazy_loader(leaf) or issubclass(cls, torch.utils.data.DataLoader):
+            continue
+        if by_name or issubclass(cls, (Dataset, DataCollator, torch.utils.data.Sampler)):
+            yield path, leaf
+
+
+def _is_sent(obj: Any, plan: Plan, keys: StepKeys | None) -> bool:
+    if issubclass(type(obj), torch.utils.data.Sampler):
+        return False  # Samplers run in the parent.
+    if plan.ranks > 1 and keys is not None:
+        return True
+    loaders = plan.loaders
+    if not loaders and keys is not None:  # run() makes its own.
+        loaders = [_plan_loader("", True, {}, keys)]
+    streams = issubclass(class_of(obj), IterableDataset)
+    return any(
+        loader.num_workers
+        and loader.start_method != "fork"
+        and not (streams and loader.source != "the loader")
+        for loader in loaders
+    )
