@@ -38,6 +38,10 @@ class ChunkReader(Reader):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Decode each chunk once, and hold only one at a time on each thread."""
         band_rows = self.layout.band_rows
+        if len(rows) == 1 and band_rows > 1 and self.layout.cacheable:
+            # Item by item with no cache of ours: HDF5's own may spare decoding the chunk again.
+            super().read(rows, out)
+            return
         bands, within = np.divmod(rows, band_rows)
         indexed = self._index is not None and self._index.ready(len(rows))
         if indexed and not self.layout.filtered and self._copy_mapped(bands, within, out):

@@ -47,7 +47,10 @@ class OpenFile:
 
     def changed(self) -> bool:
         """Ask before each read: touching the map of a truncated file would kill the process."""
-        return self._status_now() != self._status
+        try:
+            return self._status_now() != self._status
+        except OSError:  # On a network file system, that is how a deleted file shows.
+            return True
 
     def _status_now(self) -> tuple[int, ...]:
         if self._descriptor is None:
