@@ -53,7 +53,7 @@ def build_callable(name: str, value: Any, registry: type[Registrable] = Registra
     if issubclass(target, registry):
         return registry.from_params(_as_params(value))
     if issubclass(target, FromParams):
-        return target(**create_kwargs(target.__init__, target, Params(arguments)))
+        return target(**create_kwargs(target.__init__, target, Params(arguments)))  # type: ignore[arg-type]
     return target(**arguments)
 
 

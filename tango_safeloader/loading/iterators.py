@@ -124,4 +124,4 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             if self._results is not None and not any(w.is_alive() for w in self._workers):
                 self._results.close()
                 for worker in self._workers:
-                    worker._popen.close()
+                    worker._popen.close()  # type: ignore[attr-defined]

@@ -25,7 +25,7 @@ from tango_safeloader.loading.samplers import Shard, Shuffle, is_ordered
 from tango_safeloader.loading.seeding import derive
 from tango_safeloader.loading.tasks import Tasks, row_sampler
 from tango_safeloader.machine import rank_and_world_size, usable_cpus
-from tango_safeloader.workers.context import SafeContext
+from tango_safeloader.workers.context import SafeContext, resolve_start_method
 from tango_safeloader.workers.shipment import Preceded
 
 logger = logging.getLogger("tango_safeloader")
@@ -77,12 +77,12 @@ class SafeDataLoader(DataLoader):
         }
         step = defaults.current()
         self._given = None if step else given
-        with located(step and f'step "{step.step}"'):
+        with located(f'step "{step.step}"' if step else None):
             options = read_options(given)
             if step is not None:
                 _take_from_step(options, step)
             self.seed: int | None = options.pop("seed")
-            self._choose_workers(options, step and step.step)
+            self._choose_workers(options, step.step if step else None)
             _choose_sampler(options, self.seed)
             batched = options["batch_size"] is not None or options["batch_sampler"] is not None
             collator = build_callable("collate_fn", collate_fn, DataCollator)
@@ -98,7 +98,7 @@ class SafeDataLoader(DataLoader):
         Without this, each pass is the epoch after the last.
         """
         self._epoch = epoch = int(epoch)
-        samplers = (self.batch_sampler, getattr(self.batch_sampler, "sampler", self.sampler))
+        samplers: Any = (self.batch_sampler, getattr(self.batch_sampler, "sampler", self.sampler))
         for part in (*filter(_has_set_epoch, samplers), *_with_set_epoch(self.dataset)):
             part.set_epoch(epoch)
 
@@ -143,8 +143,8 @@ class SafeDataLoader(DataLoader):
         context, method = options["multiprocessing_context"], options.pop("start_method")
         if isinstance(context, SafeContext):
             context, method = None, context.get_start_method()
-        self._context = context or SafeContext(method or "auto", step)
-        self.start_method = None if context else self._context.get_start_method()
+        self._context: Any = context or SafeContext(method or "auto", step)
+        self.start_method = None if context else resolve_start_method(method or "auto")
         count = options["num_workers"] or 0
         options["num_workers"] = usable_cpus() if count == "auto" else count
         if count:

@@ -81,7 +81,7 @@ def _global_streams() -> dict[str, Stream]:
     own_bits = np.random.MT19937(0)
 
     def seed_numpy(key: int) -> None:
-        np.random.set_bit_generator(own_bits)
+        _set_numpy_bits(own_bits)
         np.random.seed(key & _LOW_32)
 
     return {
@@ -95,6 +95,7 @@ def _global_streams() -> dict[str, Stream]:
 # So the bit generator is swapped, not copied. That leaves only the cached normal draw, which is
 # read and written while a small bit generator stands in.
 _NUMPY: Any = np.random.mtrand._rand
+_set_numpy_bits = np.random.set_bit_generator  # type: ignore[attr-defined]
 _SMALL_BITS = np.random.PCG64(0)
 
 
@@ -108,7 +109,7 @@ def _save_numpy() -> tuple[Any, Any]:
 
 def _restore_numpy(saved: tuple[Any, Any]) -> None:
     bits, state = saved
-    np.random.set_bit_generator(bits)
+    _set_numpy_bits(bits)
     if state["has_gauss"]:
         _NUMPY._bit_generator = _SMALL_BITS
         try:
@@ -181,9 +182,8 @@ _GENERATORS = (
 def _stored_streams(holders: Mapping[str, Any]) -> dict[str, Stream]:
     streams = {}
     for place in paths.walk(dict(holders), _worth_following):
-        if issubclass(type(place.obj), _GENERATORS) and id(place.obj) not in GLOBAL_GENERATORS:
-            if stream := _stream_of(place.obj):
-                streams[place.path("")] = stream
+        if id(place.obj) not in GLOBAL_GENERATORS and (stream := _stream_of(place.obj)):
+            streams[place.path("")] = stream
     return streams
 
 

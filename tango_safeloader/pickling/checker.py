@@ -17,6 +17,8 @@ from tango_safeloader.pickling import paths
 from tango_safeloader.pickling.paths import Place
 from tango_safeloader.pickling.survey import LoadFailure, Survey
 
+FORK_HAZARD = "Forked workers would share its state, and could silently read wrong data."
+
 _LARGE_PAYLOAD = 100 << 20
 _POINTERS = ("SwigPyObject", "PyCapsule")
 _LAZY = "Let each worker open it: {} = lazy(opener, *arguments)"
@@ -56,13 +58,19 @@ class Report:
             raise UnpicklableError.listing(self.problems, step)
 
     def __str__(self) -> str:
-        reopened = [
-            Problem(h.path, h.type_name, h.location or "In memory.", "") for h in self.handles
-        ]
-        sections = {"Problems": self.problems, "Warnings": self.warnings, "Reopened": reopened}
+        sections = {
+            "Problems": format_problems(self.problems),
+            "Warnings": format_problems(self.warnings),
+            "Reopened in each worker": format_handles(self.handles),
+        }
         lines = [f"{self.name} {'can' if self.ok else 'cannot'} be sent to DataLoader workers."]
-        lines += [f"{title}:\n{format_problems(rows)}" for title, rows in sections.items() if rows]
-        return "\n".join(lines)
+        return "\n".join(lines + [f"{title}:\n{text}" for title, text in sections.items() if text])
+
+
+def format_handles(handles: list[Handle]) -> str:
+    return format_problems(
+        [Problem(h.path, h.type_name, h.location or "In memory.", "") for h in handles]
+    )
 
 
 def check(obj: Any, name: str = "dataset") -> Report:
@@ -96,7 +104,7 @@ def fork_hazards(survey: Survey, name: str) -> Iterator[Problem]:
             yield Problem(
                 place.path(name),
                 type_name(place.obj),
-                "Forked workers would share its state, and could silently read wrong data.",
+                FORK_HAZARD,
                 "Use any start_method but 'fork', or open it with lazy().",
             )
 
@@ -226,7 +234,7 @@ def _heavy(survey: Survey, name: str, size: int) -> Problem:
         type_name(survey.root),
         f"{size / 1e6:,.0f} MB goes to the workers each time they start"
         + (f", most of it in {listed}." if listed else "."),
-        "Keep large data in a file or np.memmap. Arrays are copied once; other objects, per worker.",
+        "Keep large data in a file or np.memmap. Workers share arrays, but copy other objects.",
     )
 
 

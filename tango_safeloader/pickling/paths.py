@@ -138,7 +138,7 @@ def _is_literal(key: Any) -> bool:
 
 
 def _attributes(obj: Any) -> Iterator[tuple[Step, Any]]:
-    has_dict, fields = _layout(type(obj))
+    has_dict, fields = _layout(type(obj))  # type: ignore[arg-type]
     if has_dict:
         for name, value in list(has_dict.__get__(obj).items()):
             yield _attribute(name), value

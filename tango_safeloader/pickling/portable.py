@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import sys
+import types
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
@@ -48,26 +49,30 @@ class _PortablePickler(Pickler):
 
     def reduce_definition(self, obj: Any) -> Any:
         reduced = super().reduce_definition(obj)
-        main = vars(sys.modules["__main__"])
+        name = obj.__name__
         if (
             reduced is NotImplemented
-            or not isinstance(obj, type)
-            or main.get(obj.__name__) is not obj
+            or type(obj) is types.FunctionType
+            or _main().get(name) is not obj
         ):
             return reduced
         # Other picklers run the main script again, and will look for its own class by name.
         build, args, state, _, _, fill = reduced
-        return _main_class, (obj.__name__, build, args), (fill, state), None, None, _fill_main_class
+        return _main_class, (name, build, args), (fill, state), None, None, _fill_main_class
+
+
+def _main() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
 
 
 def _main_class(name: str, build: Any, args: tuple[Any, ...]) -> type:
-    found = vars(sys.modules["__main__"]).get(name)
+    found = _main().get(name)
     return found if isinstance(found, type) else build(*args)
 
 
 def _fill_main_class(cls: type, parts: tuple[Any, Any]) -> None:
     fill, state = parts
-    if vars(sys.modules["__main__"]).get(cls.__name__) is not cls:
+    if _main().get(cls.__name__) is not cls:
         fill(cls, state)
 
 

@@ -109,7 +109,7 @@ class Survey(PayloadPickler):
         if isinstance(reduced, str):
             pickle.dumps(obj, PROTOCOL)  # Is it really there under that name?
             return reduced
-        build, args, state, items, pairs, setter = (*reduced, *[None] * (6 - len(reduced)))
+        build, args, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
         return build, args, state, items and list(items), pairs and list(pairs), setter
 
     def _children(self, obj: Any) -> Iterator[tuple[tuple[Step, ...], Any]]:

@@ -70,9 +70,9 @@ class HDF5Step(CheckedStep[DatasetDict[Any]]):
             raise InputError("fields is missing.")
         if components.is_spec(given["transform"]) and not is_pending(given["transform"]):
             components.resolve("transform", given["transform"], RegistrableFunction)
-        layout = [given[key] for key in ("fields", "path", "splits", "seed")]
-        if not is_pending([*layout, given["cache_bytes"]]):
-            _open_splits(*layout, None, given["cache_bytes"])
+        layout = {key: given[key] for key in ("fields", "path", "splits", "seed", "cache_bytes")}
+        if not is_pending(layout):
+            _open_splits(**layout, transform=None)
 
 
 def _open_splits(

@@ -6,7 +6,7 @@ import numbers
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from tango.format import Format
 from tango.step import FunctionalStep, Step
@@ -34,6 +34,9 @@ T = TypeVar("T")
 
 DEFAULT_SEED = 42
 
+_Count: TypeAlias = Raw[int | str | None]
+_Options: TypeAlias = Raw[dict[str, Any] | None]
+
 only_looking: ContextVar[bool] = ContextVar("only_looking", default=False)
 """Set by ``tango-safeloader check``, which reports on steps and does not run them."""
 
@@ -49,10 +52,7 @@ class SafeLoaderStep(CheckedStep[T]):
         ``timeout``.
     """
 
-    _OPTIONAL_KEYS = {
-        "num_workers": Raw[int | str | None],
-        "worker_options": Raw[dict[str, Any] | None],
-    }
+    _OPTIONAL_KEYS = {"num_workers": _Count, "worker_options": _Options}
     _given_keys: dict[str, Any]
     _defaults: StepDefaults | None = None
 
@@ -115,7 +115,7 @@ class SafeLoaderStep(CheckedStep[T]):
         return self._cacheable(result)
 
     def _continue_safely(
-        self, items: Generator[Any, None, Any], defaults: StepDefaults
+        self, items: Generator[Any, Any, Any], defaults: StepDefaults
     ) -> Iterator[Any]:
         """A generator's body runs after ``run()`` has returned, perhaps within another step."""
         try:

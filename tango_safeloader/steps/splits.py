@@ -41,7 +41,7 @@ def read_splits(path: Any, splits: Any) -> tuple[dict[str, Source], dict[str, fl
 
 
 def divide(rows: int, fractions: Mapping[str, float], seed: int) -> dict[str, np.ndarray]:
-    """Each split's rows, in file order. ``RandomState``'s stream is frozen across numpy versions."""
+    """Each split's rows, in file order. numpy never changes ``RandomState``'s stream."""
     names = sorted(fractions)  # jsonnet sorts keys and YAML does not.
     ends = np.rint(np.cumsum([fractions[name] for name in names]) * rows).astype(int)
     pieces = np.split(np.random.RandomState(seed % 2**32).permutation(rows), ends)

@@ -39,7 +39,7 @@ class _ExactResume(TrainCallback):
 
     def state_dict(self) -> dict[str, Any]:
         name, key, *rest = np.random.get_state()
-        state = {
+        state: dict[str, Any] = {
             "random": random.getstate(),
             "numpy": (name, key.tolist(), *rest),  # type: ignore[attr-defined]
             "torch": torch.get_rng_state(),

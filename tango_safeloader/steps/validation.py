@@ -44,6 +44,8 @@ class LoaderPlan:
 @dataclass
 class Plan:
     loaders: list[LoaderPlan] = field(default_factory=list)
+    implied: list[LoaderPlan] = field(default_factory=list)
+    """What a loader that ``run()`` makes would get."""
     objects: dict[str, Any] = field(default_factory=dict)
     """Datasets, collators and samplers that exist already, by path."""
     pending: list[str] = field(default_factory=list)
@@ -51,6 +53,12 @@ class Plan:
     ranks: int = 1
     sent: set[str] = field(default_factory=set)
     """The paths of the objects that are sure to be pickled."""
+
+    def datasets(self) -> dict[str, Any]:
+        def is_dataset(cls: type) -> bool:
+            return issubclass(cls, Dataset) or hasattr(cls, "__getitem__")
+
+        return {path: obj for path, obj in self.objects.items() if is_dataset(class_of(obj))}
 
     def reports(self) -> dict[str, Report]:
         busy = [loader for loader in self.loaders if loader.num_workers]
@@ -71,6 +79,8 @@ def plan_step(arguments: Mapping[str, Any], keys: StepKeys | None) -> Plan:
     """Raises ``InputError`` for a bad option. ``keys`` is ``None`` for a stock step."""
     ranks = arguments.get("device_count")
     plan = Plan(ranks=ranks if type(ranks) is int else 1)
+    if keys is not None:
+        plan.implied = [_plan_loader("self.dataloader()", True, {}, keys)]
     for path, value in leaves(arguments):
         if is_lazy_loader(value):
             with located(path):
@@ -182,13 +192,10 @@ def _is_sent(obj: Any, plan: Plan, keys: StepKeys | None) -> bool:
         return False  # Samplers run in the parent.
     if plan.ranks > 1 and keys is not None:
         return True
-    loaders = plan.loaders
-    if not loaders and keys is not None:  # run() makes its own.
-        loaders = [_plan_loader("", True, {}, keys)]
     streams = issubclass(class_of(obj), IterableDataset)
     return any(
         loader.num_workers
         and loader.start_method != "fork"
         and not (streams and loader.source != "the loader")
-        for loader in loaders
+        for loader in plan.loaders or plan.implied
     )

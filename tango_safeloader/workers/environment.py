@@ -1,4 +1,4 @@
-"""The parent's state at the moment a worker starts. A fork server has only that of its own start."""
+"""The parent's state as a worker starts. A fork server has only the state that it started with."""
 
 import importlib
 import logging

@@ -127,7 +127,7 @@ class Popen(popen_fork.Popen):
                 os.fstat(number)
                 streams[number] = passed(number)
         tracker = passed(resource_tracker._resource_tracker._fd)  # type: ignore[attr-defined]
-        context.set_spawning_popen(self)
+        context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
             return bytes(ForkingPickler.dumps((streams, tracker, process)))
         finally:

@@ -31,7 +31,7 @@ class Codec:
         head = io.BytesIO()
         pickler = _MessagePickler(head, self._numbers, self._by_name)
         pickler.dump(obj)
-        parts = [head.getvalue(), *[buffer.raw() for buffer in pickler.lent.values()]]
+        parts: list[Any] = [head.getvalue(), *[buffer.raw() for buffer in pickler.lent.values()]]
         sizes = list(map(len, parts))
         total = sum(sizes)
         start = shelf.put(parts, total) if shelf and total > _INLINE else 0

@@ -1,0 +1,57 @@
+"""What both commands share."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import click
+
+from tango_safeloader.steps.graph import ConfigStep, read_config
+
+
+def config_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """``tango run``'s own, and ``--json``."""
+    for option in (
+        click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts."),
+        click.option(
+            "-D",
+            "--ext-var",
+            "variables",
+            multiple=True,
+            metavar="NAME=VALUE",
+            help="A jsonnet external variable.",
+        ),
+        click.option(
+            "-o", "--overrides", default="", help="JSON that overrides parts of the config."
+        ),
+        click.option(
+            "-i", "--include-package", "packages", multiple=True, help="A module to import first."
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def read_steps(
+    path: str, packages: Sequence[str], overrides: str, variables: Sequence[str]
+) -> list[ConfigStep]:
+    try:
+        return list(read_config(os.path.abspath(path), packages, overrides, variables))
+    except Exception as error:
+        raise click.ClickException(f"Cannot read {path}: {error}") from None
+
+
+@contextmanager
+def users_output_aside() -> Iterator[None]:
+    """Send whatever users' code prints, here or in a worker, to stderr. stdout is the report's."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

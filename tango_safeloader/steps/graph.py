@@ -1,0 +1,80 @@
+"""Reading a config as ``tango run`` does, going on past the steps that are wrong."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tango.common import Params
+from tango.common.util import import_extra_module
+from tango.settings import TangoGlobalSettings
+from tango.step import Step, StepIndexer
+from tango.step_graph import StepGraph
+
+from tango_safeloader.errors import InputError
+from tango_safeloader.steps.arguments import is_pending
+from tango_safeloader.steps.base import with_defaults
+from tango_safeloader.steps.hdf5_step import HDF5Step
+from tango_safeloader.steps.keys import StepKeys
+from tango_safeloader.steps.mixin import SafeLoaderStep, only_looking
+
+
+@dataclass
+class ConfigStep:
+    name: str
+    type: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """With the datasets of ``safeloader::hdf5`` in place of references to it."""
+    keys: StepKeys | None = None
+    error: str | None = None
+
+
+class _Unreadable(Step[Any]):
+    """Stands for a step that is wrong, so that those after it can still be read."""
+
+    def run(self) -> Any:  # type: ignore[override]
+        raise NotImplementedError
+
+
+def read_config(
+    path: str, packages: Sequence[str], overrides: str, variables: Sequence[str]
+) -> Iterator[ConfigStep]:
+    if wrong := [variable for variable in variables if "=" not in variable]:
+        raise InputError(f"-D takes NAME=VALUE; got {wrong[0]!r}.")
+    params = Params.from_file(path, overrides, dict(v.split("=", 1) for v in variables))
+    settings = TangoGlobalSettings.default()
+    for package in (
+        *packages,
+        *params.pop("include_package", []),
+        *(settings.include_package or ()),
+    ):
+        import_extra_module(package)
+    configs = params.pop("steps")
+    params.assert_empty("'tango run'")
+    needs = {name: StepGraph._find_step_dependencies(config) for name, config in configs.items()}
+    StepGraph._check_unsatisfiable_dependencies(needs)
+    steps: dict[str, Step[Any]] = {}
+    for name in StepGraph._get_ordered_steps(needs):
+        config = configs.pop(name)
+        found = ConfigStep(name, str(config.get("type") if isinstance(config, Params) else config))
+        token = only_looking.set(True)
+        try:
+            step = Step.from_params(
+                StepGraph._replace_step_dependencies(config, steps), step_name=name
+            )
+            arguments = with_defaults(type(step), step.kwargs)
+            found.arguments = {key: _opened(value) for key, value in arguments.items()}
+            found.keys = step._step_keys(step.kwargs) if isinstance(step, SafeLoaderStep) else None
+        except Exception as error:
+            step, found.error = _Unreadable(step_name=name), str(error) or repr(error)
+        finally:
+            only_looking.reset(token)
+        steps[name] = step
+        yield found
+
+
+def _opened(value: Any) -> Any:
+    step = value.step if type(value) is StepIndexer else value
+    if type(step) is not HDF5Step or is_pending(step.kwargs):
+        return value
+    splits = step.run(**step.kwargs)  # It only opens the files.
+    return splits if step is value else splits[value.key]
