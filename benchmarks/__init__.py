@@ -1,0 +1,1 @@
+"""Speed and memory beside stock torch and other loaders. Run ``python -m benchmarks --help``."""

@@ -1,0 +1,51 @@
+"""What a benchmark reports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    value: float
+    setting: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    unit: str
+    ours: Score
+    against: Score | None = None
+    goal: float | None = None
+    """The least ratio to ``against``. With nothing to compare with, the most that ours may be."""
+    peers: Sequence[Score] = ()
+    limit: Score | None = None
+    contest: bool = True
+    """Whether ``against`` is a rival, and not a limit or our own result on other data."""
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.unit.endswith("/s")
+
+    def ratio(self, score: Score) -> float | None:
+        """How many times better than ``against`` a score is."""
+        if self.against is None:
+            return None
+        ratio = score.value / self.against.value
+        return ratio if self.more_is_better else 1 / ratio
+
+    @property
+    def met(self) -> bool | None:
+        if self.goal is None:
+            return None
+        ratio = self.ratio(self.ours)
+        return self.ours.value <= self.goal if ratio is None else ratio >= self.goal
+
+    def best(self, scores: Sequence[Score]) -> Score:
+        return (max if self.more_is_better else min)(scores, key=lambda score: score.value)
+
+    @property
+    def winner(self) -> Score | None:
+        rivals = [*self.peers, *([self.against] if self.against and self.contest else [])]
+        return self.best([self.ours, *rivals]) if rivals else None
