@@ -300,8 +300,8 @@ def test_advice_is_given_only_where_shuffling_is_slow(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_thousands_of_files_under_a_low_descriptor_limit(tmp_path):
     with h5py.File(tmp_path / "model", "w") as file:
-        file["number"] = np.array([0x1122334455667788])
-        file.create_dataset("packed", data=np.ones((1, 8)), compression="gzip")
+        # A filter makes it use the cache, and this one leaves a single number's bytes as they are.
+        file.create_dataset("number", data=np.array([0x1122334455667788]), shuffle=True)
     model = (tmp_path / "model").read_bytes()
     for number in range(5000):
         own = model.replace(np.int64(0x1122334455667788).tobytes(), np.int64(number).tobytes())
@@ -315,15 +315,14 @@ def test_thousands_of_files_under_a_low_descriptor_limit(tmp_path):
 
         def numbers(dataset, **options):
             for batch in SafeDataLoader(dataset, batch_size=100, **options):
-                assert batch["packed"].eq(1).all()
                 memory.append(psutil.Process().memory_info().rss)
                 yield from batch["number"].tolist()
 
-        fields, memory = ["number", "packed"], []
-        assert list(numbers(HDF5Dataset("*.h5", fields))) == list(range(5000))
+        memory = []
+        assert list(numbers(HDF5Dataset("*.h5", "number"))) == list(range(5000))
         # An open file takes about half a megabyte.
         assert memory[-1] - memory[10] < 30e6, memory
-        each = ConcatDataset([HDF5Dataset(f"{number:04}.h5", fields) for number in range(1000)])
+        each = ConcatDataset([HDF5Dataset(f"{number:04}.h5", "number") for number in range(1000)])
         assert list(numbers(each, num_workers=2)) == list(range(1000))
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,10 @@ from tango_safeloader.hdf5.open_file import OpenFile, open_lazily, path_shown
 from tango_safeloader.hdf5.readers import groups
 
 FORMAT = 1
+
+_STALL_SECONDS = 1e-3
+_SLOWEST_COPY = 1e9  # Bytes a second.
+_BACK_OFF = 20
 
 Allocate = Callable[[int, Layout], tuple[Any, np.ndarray]]
 """Room for some rows: the column to return, and the same memory as an array."""
@@ -41,6 +46,8 @@ class Store:
         self._names = tuple(fields.values())
         self._common = _common_layouts(set(layouts))
         self._contiguous = len(files) == 1 and not any(layout.chunks for layout in layouts[0])
+        self._row_bytes = sum(layout.row_bytes for layout in layouts[0])
+        self._cpus_busy_until = 0.0
         self._open: list[Any] = [None] * len(files)
         self._cache: Cache | None = None
         _stores.add(self)
@@ -102,11 +109,19 @@ class Store:
         """A short cut to the tensors of one contiguous file. ``None`` where ``read`` is needed."""
         if not self._contiguous or not (selectors := self._opened(0).selectors):
             return None
+        if (start := perf_counter()) < self._cpus_busy_until:
+            return None
         index = torch.from_numpy(rows.copy())  # It may be read-only or reversed.
         try:
-            return {key: selectors[number](index) for number, key in enumerate(self.fields)}
+            batch = {key: selectors[number](index) for number, key in enumerate(self.fields)}
         except (IndexError, RuntimeError):  # A row is negative or out of range.
             return None
+        # torch waits for all its threads, and on busy CPUs that takes many times as long as one
+        # thread's copy. After such a wait, do without them for long enough to make up for it.
+        took = perf_counter() - start
+        if took > _STALL_SECONDS and took > len(rows) * self._row_bytes / _SLOWEST_COPY:
+            self._cpus_busy_until = start + min(_BACK_OFF * took, 1.0)
+        return batch
 
     def read(self, rows: np.ndarray, allocate: Allocate) -> list[Any]:
         """A column for each field: what ``allocate`` made, or else a list of h5py's values."""
