@@ -40,14 +40,14 @@ def _descriptors() -> dict[int, str]:
     return found
 
 
-def open_files() -> dict[str, int]:
-    """A descriptor for each regular file that is open, and still at its path."""
+def open_files() -> dict[int, str]:
+    """The path of each descriptor of a regular file that is still there."""
     found = {}
     for descriptor, path in _descriptors().items():
         with suppress(OSError):
             status = os.fstat(descriptor)
             if stat.S_ISREG(status.st_mode) and os.path.samestat(status, os.stat(path)):
-                found[path] = descriptor
+                found[descriptor] = path
     return found
 
 
@@ -56,14 +56,14 @@ def held_path(name: Any) -> str:
     held, name = set(_descriptors().values()), os.fsdecode(name)
     if not held or os.path.realpath(name) in held:
         return path_of(name)
-    if not os.path.isabs(name) and os.path.realpath(name) + _DELETED not in held:
-        # The working directory has changed since.
+    if not os.path.isabs(name):  # The working directory may have changed since.
         ending = os.sep + os.path.normpath(name).replace(os.pardir + os.sep, "")
-        if len(matches := [path for path in held if path.endswith(ending)]) == 1:
+        matches = [path for path in held if path.removesuffix(_DELETED).endswith(ending)]
+        if len(matches) == 1 and not matches[0].endswith(_DELETED):
             return matches[0]
     raise Refusal(
-        f"Its file, {name}, was deleted or replaced while open, or is not on this machine's disk.",
-        "Keep the file at its path for as long as it is in use, or open it with lazy(...).",
+        f"Its file, {name}, cannot be found on disk: it is in memory, or was deleted or moved.",
+        "Open it by an absolute path and keep it there while it is in use, or use lazy(...).",
     )
 
 

@@ -1,102 +1,115 @@
 """Arrow's files, and its IPC and Parquet readers.
 
-A reader does not tell which file it reads, so that is looked for among the files that this process
-has open, by content.
+Arrow does not tell which file a reader reads, so that is looked for among the files that this
+process has open.
 """
 
 import gc
 import os
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles import process
-from tango_safeloader.handles.families.files import refuse_writer, seek
+from tango_safeloader.handles.families.files import layered, refuse_writer, seek, source_of
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.stamps import Stamp, path_of
 from tango_safeloader.handles.table import Kind, Reach
 
-_BLOCK = 1 << 20
+_PAST_THE_END = 7919
 
 _found: "weakref.WeakKeyDictionary[Any, Stamp]" = weakref.WeakKeyDictionary()
 
 
-def _remembered(reader: Any, search: Callable[[Any], str | None]) -> Stamp | None:
-    """A search may read the whole file, so it is done once for each reader."""
+def _position(file: Any) -> int:
+    try:
+        return file.tell()
+    except (OSError, ValueError):  # After read_at(), there is none until the next seek.
+        return 0
+
+
+def _path(file: Any) -> str | None:
+    with suppress(OSError, ValueError):  # Only some kinds of file tell their descriptor.
+        descriptor = file.fileno()
+        # Its only referent is the name that it was given.
+        name = next((held for held in gc.get_referents(file) if isinstance(held, str)), None)
+        return path_of(name, descriptor)
+    if not file.seekable():
+        return None
+    position, mark = _position(file), file.size() + _PAST_THE_END
+    try:
+        with suppress(OSError, ValueError):
+            file.seek(mark)  # Whichever descriptor moves there is this file's. A map's stays put.
+            for descriptor, path in process.open_files().items():
+                if os.lseek(descriptor, 0, os.SEEK_CUR) == mark:
+                    return path
+        file.seek(0)
+        region = process.region_at(file.read_buffer(1).address)
+        return region.path if region and not region.offset else None
+    finally:
+        file.seek(position)
+
+
+def _over(kind: str, file: Any, opener: str, **options: Any) -> Recipe:
+    """The recipe for something that reads one of Arrow's files, or one of Python's."""
+    import pyarrow
+
+    fix = f"Let each worker open it: self.reader = lazy({opener}, path)"
+    if getattr(file, "closed", False):
+        raise Refusal("The file is closed.", fix)
+    if isinstance(file, pyarrow.BufferReader):
+        return Recipe(kind, options, parts=(file.read_at(file.size(), 0),))
+    if isinstance(file, pyarrow.Buffer):
+        return Recipe(kind, options, parts=(file.to_pybytes(),))
+    if isinstance(file, (str, os.PathLike)):  # Arrow keeps the name only of a file that it maps.
+        return Recipe(kind, {**options, "memory_map": True}, (Stamp.of(process.held_path(file)),))
+    if not isinstance(file, pyarrow.NativeFile) and hasattr(file, "read"):
+        return layered(kind, file, options)
+    path = _path(file) if isinstance(file, pyarrow.NativeFile) else None
+    if path is None:
+        raise Refusal("Its file was deleted, or is not one that can be found on this disk.", fix)
+    if isinstance(file, pyarrow.MemoryMappedFile):
+        options["memory_map"] = True
+    return Recipe(kind, options, (Stamp.of(path),))
+
+
+def _open_source(recipe: Recipe) -> Any:
+    import pyarrow
+
+    if recipe.files:
+        opener = pyarrow.memory_map if recipe.options.get("memory_map") else pyarrow.OSFile
+        return opener(recipe.files[0].path)
+    if isinstance(recipe.parts[0], bytes):
+        return pyarrow.BufferReader(recipe.parts[0])
+    return source_of(recipe)
+
+
+def _describe_file(file: Any) -> Recipe:
+    if not file.closed and file.writable():
+        refuse_writer(None, file.mode, closed=False)
+    position = 0 if file.closed else _position(file)
+    return _over("arrow.file", file, "pyarrow.memory_map", position=position)
+
+
+def _ipc_stamp(reader: Any) -> Stamp | None:
+    """The search may read the whole file, so it is done once for each reader."""
     with suppress(KeyError, HandleError):
         known = _found[reader]
         if (stamp := Stamp.of(known.path)).inode == known.inode:
             return stamp
-    path = search(reader)
+    path = _search_ipc(reader)
     if path is None:
         return None
     _found[reader] = Stamp.of(path)
     return _found[reader]
 
 
-def _same_bytes(file: Any, descriptor: int, offsets: Any) -> bool:
-    return all(file.read_at(_BLOCK, at) == os.pread(descriptor, _BLOCK, at) for at in offsets)
-
-
-def _search_file(file: Any) -> str | None:
-    with suppress(OSError, ValueError):  # Only some kinds of file have a descriptor.
-        descriptor = file.fileno()
-        # Its only referent is the name that it was given.
-        name = next((held for held in gc.get_referents(file) if isinstance(held, str)), None)
-        return path_of(name, descriptor)
-    size = file.size()
-    matches = {
-        path: descriptor
-        for path, descriptor in process.open_files().items()
-        if os.fstat(descriptor).st_size == size and not process.is_open_for_writing(path)
-        if _same_bytes(file, descriptor, {0, max(0, size - _BLOCK)})
-    }
-    everything = range(0, size, _BLOCK) if len(matches) > 1 else ()
-    return next((p for p in sorted(matches) if _same_bytes(file, matches[p], everything)), None)
-
-
-def _source(file: Any, opener: str) -> tuple[tuple[Stamp, ...], tuple[bytes, ...]]:
-    """The ``files`` and ``parts`` of a recipe for what ``file`` holds."""
-    import pyarrow
-
-    fix = f"Let each worker open it: self.reader = lazy({opener}, path)"
-    if file is not None and file.closed:
-        raise Refusal("The file is closed.", fix)
-    if isinstance(file, pyarrow.BufferReader):
-        return (), (file.read_at(file.size(), 0),)
-    stamp = _remembered(file, _search_file) if file is not None and file.seekable() else None
-    if stamp is None:
-        raise Refusal("Arrow does not tell which file it reads, and no local one matches.", fix)
-    return (stamp,), ()
-
-
-def _open_source(recipe: Recipe) -> Any:
-    import pyarrow
-
-    if not recipe.files:
-        return pyarrow.BufferReader(recipe.parts[0])
-    opener = pyarrow.memory_map if recipe.options["memory_map"] else pyarrow.OSFile
-    return opener(recipe.files[0].path)
-
-
-def _is_mapped(file: Any) -> bool:
-    return type(file).__name__ == "MemoryMappedFile"
-
-
-def _describe_file(file: Any) -> Recipe:
-    if not file.closed and file.writable():
-        refuse_writer(None, file.mode, closed=False)
-    files, parts = _source(file, "pyarrow.memory_map")
-    options = {"memory_map": _is_mapped(file), "position": file.tell()}
-    return Recipe("arrow.file", options, files, parts)
-
-
 def _search_ipc(reader: Any) -> str | None:
     import pyarrow
 
-    count, candidates = reader.num_record_batches, process.open_files()
+    count = reader.num_record_batches
+    candidates = {path: descriptor for descriptor, path in process.open_files().items()}
     columns = reader.get_batch(0).columns if count else []
     buffer = next((held for column in columns for held in column.buffers() if held), None)
     region = process.region_at(buffer.address) if buffer else None
@@ -125,7 +138,7 @@ def _same_batch(one: Any, other: Any) -> bool:
 def _describe_ipc(reader: Any) -> Recipe:
     import pyarrow
 
-    if stamp := _remembered(reader, _search_ipc):
+    if stamp := _ipc_stamp(reader):
         return Recipe("arrow.ipc", {"memory_map": True}, (stamp,))
     sink = pyarrow.BufferOutputStream()
     with pyarrow.ipc.new_file(sink, reader.schema) as writer:
@@ -143,16 +156,15 @@ def _open_ipc(recipe: Recipe) -> Any:
 def _describe_parquet(parquet: Any) -> Recipe:
     import pyarrow
 
-    held = gc.get_referents(parquet.reader)
-    file = next((obj for obj in held if isinstance(obj, pyarrow.NativeFile)), None)
-    files, parts = _source(file, "pyarrow.parquet.ParquetFile")
+    if parquet.closed:
+        raise Refusal("The Parquet file is closed.", "Keep it open while it is in use.")
+    source = gc.get_referents(parquet.reader)[0]  # It has no attribute for this.
     schema = parquet.schema_arrow
     coded = [field.name for field in schema if pyarrow.types.is_dictionary(field.type)]
-    options = {"memory_map": _is_mapped(file), "read_dictionary": coded}
-    recipe = Recipe("arrow.parquet", options, files, parts)
+    recipe = _over("arrow.parquet", source, "pyarrow.parquet.ParquetFile", read_dictionary=coded)
     # The other options cannot be read back, but those that alter the data show in the schema.
-    with suppress(OSError, pyarrow.ArrowException), _open_parquet(recipe) as reopened:
-        if reopened.schema_arrow.equals(schema):
+    with suppress(OSError, pyarrow.ArrowException):
+        if _open_parquet(recipe).schema_arrow.equals(schema):
             return recipe
     raise Refusal(
         "It was opened with options that change what it reads, and Arrow does not tell which.",

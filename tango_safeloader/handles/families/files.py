@@ -9,7 +9,7 @@ import sys
 from typing import Any, NoReturn
 
 from tango_safeloader.errors import OpenForWriting, Refusal
-from tango_safeloader.handles.proxy import recipe_of, refusing, unwrap
+from tango_safeloader.handles.proxy import proxy_for, recipe_of, refusing, unwrap
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.stamps import Stamp, path_of
 from tango_safeloader.handles.table import Kind, Reach
@@ -31,7 +31,7 @@ def layered(kind: str, source: Any, options: dict[str, Any], *parts: Any) -> Rec
     inner = recipe_of(source)  # Any refusal should name the outer object, which the user made.
     if inner and inner.kind in ("file.binary", "file.raw") and inner.files:
         return Recipe(kind, options, inner.files, parts)
-    return Recipe(kind, options, parts=(*parts, source))
+    return Recipe(kind, options, parts=(*parts, proxy_for(inner) if inner else source))
 
 
 def source_of(recipe: Recipe) -> Any:

@@ -203,8 +203,11 @@ def _describe_store(store: Any) -> Recipe | None:
 def _open_store(recipe: Recipe) -> Any:
     import pandas
 
-    # Its constructor would open the file a second time.
-    store, (file, settings) = pandas.HDFStore.__new__(pandas.HDFStore), recipe.parts
+    # pandas sets itself up as it opens a store, but cannot be given a file that is open already.
+    name = f"tango_safeloader scratch {next(_snapshot_names)}"
+    store = pandas.HDFStore(name, "w", driver="H5FD_CORE", driver_core_backing_store=0)
+    store.close()
+    file, settings = recipe.parts
     stamps = file._proxy_slot.recipe.files
     path = stamps[0].path if stamps else file.filename
     vars(store).update(settings, _handle=unwrap(file), _path=path, _mode="r")

@@ -120,7 +120,11 @@ def _refuse_lost_state(connection: Any, query: Query) -> None:
         raise Refusal("With autocommit=False, its changes may be uncommitted.", _LAZY_FIX)
     if names := [row[0] for row in query("SELECT name FROM sqlite_temp_master")]:
         raise Refusal(f"A new connection would lack the temporary {', '.join(names)}.", _LAZY_FIX)
-    if names := sorted({row[0] for row in _callbacks(query) - _defaults()[1]}):
+    callbacks = _callbacks(query)
+    added = {row[0] for row in callbacks - _defaults()[1]}
+    if sum(row[0] == "like" for row in callbacks) == 1:  # The pragma defines it twice over.
+        added.add("like")
+    if names := sorted(added):
         raise Refusal(
             f"A new connection would lack the functions or collations {', '.join(names)}.",
             _LAZY_FIX,
