@@ -3,6 +3,7 @@
 Importing this package registers its steps and its loader, and lets open handles be pickled.
 """
 
+from tango_safeloader import compat  # noqa: F401
 from tango_safeloader.errors import Problem, UnpicklableError
 from tango_safeloader.handles import lazy, register_handle
 from tango_safeloader.hdf5 import HDF5Dataset

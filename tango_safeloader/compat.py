@@ -1,0 +1,94 @@
+"""The private parts of other libraries that this package leans on, checked once at import.
+
+A release that drops one then fails here, by name, and not in the middle of an epoch.
+"""
+
+import importlib
+import pkgutil
+import platform
+import sys
+from importlib import metadata
+
+_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
+
+_PARTS = {
+    "Python": [
+        "copy:_reconstruct",
+        "multiprocessing.connection:_ConnectionBase",
+        "multiprocessing.context:set_spawning_popen",
+        "multiprocessing.heap:Arena",
+        "multiprocessing.process:BaseProcess._bootstrap",
+        "multiprocessing.reduction:ForkingPickler._extra_reducers",
+        "multiprocessing.spawn:get_preparation_data",
+        "random:_inst",
+    ],
+    "numpy": ["numpy.random.mtrand:_rand._bit_generator"],
+    "torch": [
+        f"{_ITERATOR}._next_data",
+        f"{_ITERATOR}._reset",
+        f"{_ITERATOR}._shutdown_workers",
+        "torch.utils.data:_DatasetKind.create_fetcher",
+        "torch.utils.data:DataLoader._index_sampler",
+        "torch.utils.data._utils.collate:default_collate_fn_map",
+        "torch.utils.data._utils.signal_handling:_remove_worker_pids",
+        "torch.utils.data._utils.worker:ManagerWatchdog",
+        "torch.utils.data.dataloader:_SingleProcessDataLoaderIter._next_data",
+        "torch.utils.data.datapipes.datapipe:_DataPipeSerializationWrapper",
+    ],
+    "ai2-tango": [
+        "tango.common.from_params:infer_constructor_params",
+        "tango.common.from_params:infer_method_params",
+        "tango.integrations.torch:TorchTrainStep._train",
+        "tango.step:Step._ordered_dependencies",
+        "tango.step:Step._run_with_work_dir",
+        "tango.step:Step._to_params",
+        "tango.step:WithUnresolvedSteps",
+        "tango.step_info:EnvironmentMetadata",
+    ],
+}
+if sys.platform == "linux":  # For the fork server.
+    _PARTS["Python"] += [
+        "multiprocessing.resource_tracker:_resource_tracker._fd",
+        "multiprocessing.util:_args_from_interpreter_flags",
+        "multiprocessing.util:_exit_function",
+        "multiprocessing.util:_flush_std_streams",
+    ]
+
+
+def _exists(part: str) -> bool:
+    # A library that cannot be imported at all has a better error of its own.
+    library = part.partition(":")[0].partition(".")[0]
+    importlib.import_module(library)
+    try:
+        pkgutil.resolve_name(part)
+    except AttributeError:
+        return False
+    except ModuleNotFoundError as error:
+        if not (error.name and part.startswith(error.name)):
+            raise
+        return False
+    return True
+
+
+def _version(owner: str) -> str:
+    try:
+        return platform.python_version() if owner == "Python" else metadata.version(owner)
+    except metadata.PackageNotFoundError:
+        return "(version unknown)"
+
+
+def _require_parts() -> None:
+    missing = [
+        f"  {owner} {_version(owner)} has no {part.replace(':', '.')}\n"
+        for owner, parts in _PARTS.items()
+        for part in parts
+        if not _exists(part)
+    ]
+    if missing:
+        raise ImportError(
+            f"tango_safeloader cannot work with what is installed:\n{''.join(missing)}"
+            "Upgrade tango-safeloader, or install a version that its docs/compatibility.md lists."
+        )
+
+
+_require_parts()

@@ -1,0 +1,33 @@
+import platform
+import subprocess
+import sys
+from importlib import metadata
+
+REMOVE_PARTS = """
+import multiprocessing.heap, sys, tango.integrations.torch, torch
+
+del multiprocessing.reduction.ForkingPickler._extra_reducers
+del torch.utils.data.dataloader._MultiProcessingDataLoaderIter._shutdown_workers
+sys.modules["torch.utils.data._utils.signal_handling"] = None
+del tango.Step._run_with_work_dir
+
+try:
+    import tango_safeloader
+except ImportError as error:
+    print(error)
+"""
+
+
+def test_importing_names_every_missing_private_part_and_its_version():
+    done = subprocess.run(
+        [sys.executable, "-c", REMOVE_PARTS], capture_output=True, text=True, timeout=120
+    )
+    torch, tango = (f"{name} {metadata.version(name)}" for name in ("torch", "ai2-tango"))
+    assert [line.strip() for line in done.stdout.splitlines() if " has no " in line] == [
+        f"Python {platform.python_version()} has no "
+        "multiprocessing.reduction.ForkingPickler._extra_reducers",
+        f"{torch} has no torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
+        "._shutdown_workers",
+        f"{torch} has no torch.utils.data._utils.signal_handling._remove_worker_pids",
+        f"{tango} has no tango.step.Step._run_with_work_dir",
+    ], done.stderr
