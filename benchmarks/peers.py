@@ -36,7 +36,8 @@ def recipe(job: Job) -> Contender:
 
 def others(job: Job, cache_bytes: int = 0) -> dict[str, Contender]:
     """Every peer but the recipe. Each process of theirs gets a chunk cache as large as ours."""
-    options = dict(rdcc_nbytes=cache_bytes, rdcc_nslots=_SLOTS, rdcc_w0=0) if cache_bytes else {}
+    cache = dict(rdcc_nbytes=cache_bytes, rdcc_nslots=_SLOTS, rdcc_w0=0)
+    options: dict[str, Any] = cache if cache_bytes else {}
     arguments = (job.source.path, job.source.length, job.transform)
     make = partial(Recipe, *arguments, **options)
     modes = {"1 thread": (1, False), "2 processes": (2, True)}
@@ -135,7 +136,7 @@ def _spdl(make: Callable[[], Recipe], count: int, processes: bool, order: Order)
             pool.submit(int).result()  # Fork before SPDL starts its threads.
 
         def epoch() -> Iterator[Any]:
-            builder = PipelineBuilder().add_source(order)
+            builder: Any = PipelineBuilder[Any, Any]().add_source(order)
             builder.pipe(_read_inherited, concurrency=2 * count if pool else count, executor=pool)
             pipeline = builder.add_sink(8).build(num_threads=count, use_thread_output_queue=True)
             with pipeline.auto_stop():

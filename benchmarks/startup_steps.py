@@ -25,7 +25,8 @@ def _trial(loader: Any, verify: Callable[[Any], Any]) -> dict[str, float]:
     """Time an epoch. Looking at memory is slow, so the clock stops for that."""
     held_before, start = _memory_held(), time.perf_counter()
     batches: list[Any] = []
-    result, paused = {}, 0.0
+    result: dict[str, float] = {}
+    paused = 0.0
     for batch in loader:
         result.setdefault("first", time.perf_counter() - start)
         batches.append(batch)
@@ -33,7 +34,7 @@ def _trial(loader: Any, verify: Callable[[Any], Any]) -> dict[str, float]:
             pause = time.perf_counter()
             processes = map(psutil.Process, {process for _, process in batches})
             result["memory"] = float(np.mean([each.memory_full_info().pss for each in processes]))
-            result["copies"] = max(0, _memory_held() - held_before) // _GIGABYTE
+            result["added"] = (_memory_held() - held_before) / _GIGABYTE
             paused = time.perf_counter() - pause
     result["epoch"] = time.perf_counter() - start - paused
     for batch, _ in batches:
@@ -61,6 +62,7 @@ class Epochs(Step[None]):
         source, recipe = Source(path, length, images=False), partial(Recipe, path, length)
         loaders = {
             "ours": _loader(SafeDataLoader, recipe(), 2),
+            "ours persistent": _loader(SafeDataLoader, recipe(), 2, persistent_workers=True),
             "stock spawn": _loader(DataLoader, recipe(), 2),
             "stock fork": _loader(DataLoader, recipe(), 2, multiprocessing_context="fork"),
             "stock persistent": _loader(DataLoader, recipe(), 2, persistent_workers=True),
@@ -69,7 +71,8 @@ class Epochs(Step[None]):
         verify = partial(source.verify, transform=None)
         trials = {name: partial(_trial, loader, verify) for name, loader in loaders.items()}
         cold = trials["ours"]()
-        trials["stock persistent"]()
+        for name in ("ours persistent", "stock persistent"):
+            trials[name]()
         Path(output).write_text(json.dumps({**interleave(trials, repeats), "cold": [cold]}))
 
 
