@@ -1,0 +1,153 @@
+"""The path of macOS and Windows. On Linux, what they lack is taken away from every process."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+SITECUSTOMIZE = """
+import builtins, fcntl, mmap, os, select, socket, sys
+
+def for_torch_alone(name, register=os.register_at_fork):  # Its Linux build insists on it.
+    if name == "register_at_fork" and sys._getframe(1).f_globals["__name__"].startswith("torch"):
+        return register
+    raise AttributeError(f"module 'os' has no attribute {name!r}")
+
+os.__getattr__ = for_torch_alone
+
+for module, names in {
+    os: "memfd_create sched_getaffinity sched_setaffinity posix_fallocate posix_fadvise fork "
+    "register_at_fork pread preadv pwrite sysconf",
+    socket: "send_fds recv_fds",
+    fcntl: "ioctl lockf",
+    select: "epoll poll",
+    mmap: "MADV_REMOVE MAP_POPULATE",
+}.items():
+    for name in names.split():
+        vars(module).pop(name, None)
+sys.modules.pop("selectors", None)  # It has already looked for poll().
+
+def refuse_proc(path):
+    if isinstance(path, (str, os.PathLike)) and str(path).startswith(("/proc/", "/sys/")):
+        raise FileNotFoundError(2, "No such file or directory", path)
+
+sys.addaudithook(lambda event, args: event in ("open", "os.listdir") and refuse_proc(args[0]))
+readlink = os.readlink
+os.readlink = lambda path, **options: refuse_proc(path) or readlink(path, **options)
+
+# Only the package is told of another system: the other libraries must load their Linux builds.
+other_sys = type(sys)("sys")
+other_sys.platform, other_sys.__getattr__ = "darwin", lambda name: getattr(sys, name)
+
+def importing(name, globals=None, *args, stock=builtins.__import__, **options):
+    ours = name == "sys" and (globals or {}).get("__name__", "").startswith("tango_safeloader")
+    return other_sys if ours else stock(name, globals, *args, **options)
+
+builtins.__import__ = importing
+
+# On Windows a child does not inherit a socket. It asks the parent, and must know its authkey.
+from multiprocessing import reduction, resource_sharer
+
+reduction.register(socket.socket, lambda end: (
+    reduction._rebuild_socket,
+    (resource_sharer.DupFd(end.fileno()), end.family, end.type, end.proto),
+))
+"""
+STEP = """
+import json, os, pathlib, random
+import h5py, numpy as np, torch
+from tango_safeloader import HDF5Dataset, SafeDataLoader, safeloader_step
+
+def facts():
+    linux = hasattr(os, "memfd_create") or hasattr(os, "sched_getaffinity")
+    return {"pid": os.getpid(), "linux": linux}
+
+def columns(batches):
+    return {key: [v for batch in batches for v in batch[key].tolist()] for key in batches[0]}
+
+def hdf5():
+    images = np.random.default_rng(0).integers(256, size=(64, 256, 256), dtype="uint8")
+    with h5py.File("scans.h5", "w") as file:
+        file.create_dataset("images", data=images, chunks=(4, 256, 256), compression="gzip")
+        file["rows"] = np.arange(64)
+    draw = lambda item: {
+        **item, **facts(), "noise": random.random() + np.random.rand() + torch.rand(()).item()
+    }
+    dataset = HDF5Dataset("scans.h5", {"image": "images", "row": "rows"}, transform=draw)
+    seen = {}
+    for workers in (0, 2):
+        loader = SafeDataLoader(
+            dataset, 16, shuffle=True, seed=1, num_workers=workers, persistent_workers=True
+        )
+        seen[workers] = []
+        for _ in range(2):
+            batches = list(loader)  # A megabyte each, far more than a socket holds.
+            for batch in batches:
+                batch["right"] = (batch.pop("image").numpy() == images[batch["row"]]).all((1, 2))
+            seen[workers].append(columns(batches))
+    return {"epochs": seen, "method": loader.start_method}
+
+def handles():
+    np.save("numbers.npy", np.arange(8))
+    pathlib.Path("bytes.bin").write_bytes(bytes(range(8)))
+
+    class Stores(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows, self.file = h5py.File("scans.h5")["rows"], open("bytes.bin", "rb")
+            self.mapped, self.large = np.load("numbers.npy", mmap_mode="r"), np.arange(1 << 20)
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, i):
+            self.file.seek(i)
+            values = [self.rows[i], self.file.read(1)[0], self.mapped[i], self.large[i]]
+            return {"values": np.array(values), **facts()}
+
+    return columns(list(SafeDataLoader(Stores(), 2, num_workers=2)))
+
+@safeloader_step()
+def load():
+    automatic = SafeDataLoader(range(4), num_workers="auto").num_workers
+    seen = {"parent": facts(), "auto": automatic, "hdf5": hdf5(), "handles": handles()}
+    pathlib.Path("seen.json").write_text(json.dumps(seen))
+"""
+
+
+@pytest.fixture
+def seen(tmp_path):
+    if sys.platform == "linux":
+        (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    (tmp_path / "load_step.py").write_text(STEP)
+    (tmp_path / "config.json").write_text('{"steps": {"load": {"type": "load"}}}')
+    command = [sys.executable, "-m", "tango", "run", "config.json"]
+    done = subprocess.run(
+        [*command, "-i", "tango_safeloader", "-i", "load_step"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        errors="replace",
+        timeout=170,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads((tmp_path / "seen.json").read_text())
+
+
+def test_spawned_workers_need_nothing_that_only_linux_has(seen):
+    assert not seen["parent"]["linux"]
+    assert seen["hdf5"]["method"] == "spawn"
+    assert 1 <= seen["auto"] <= os.cpu_count()
+
+    in_process, with_workers = seen["hdf5"]["epochs"]["0"], seen["hdf5"]["epochs"]["2"]
+    for read in (*with_workers, seen["handles"]):
+        assert len(set(read["pid"]) - {seen["parent"]["pid"]}) == 2
+        assert not any(read["linux"])
+
+    assert seen["handles"]["values"] == [[i] * 4 for i in range(8)]
+    assert with_workers[0]["row"] != with_workers[1]["row"]
+    for epoch, expected in zip(with_workers, in_process, strict=True):
+        assert sorted(epoch["row"]) == list(range(64)) and all(epoch["right"])
+        assert len(set(epoch["noise"])) == 64
+        assert (epoch["row"], epoch["noise"]) == (expected["row"], expected["noise"])
