@@ -2,15 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+ECOSYSTEM := .venv-ecosystem
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-ecosystem matrix lint bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/tango run configs/quickstart.jsonnet -i tango_safeloader
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -q -n 2
+
+test-ecosystem: $(ECOSYSTEM)/.installed
+	$(ECOSYSTEM)/bin/python -m pytest -q --timeout 900 tests/ecosystem $(ARGS)
+
+matrix:
+	$(PYTHON) scripts/matrix.py $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -30,4 +37,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-%: $(VENV)/.installed
 	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+# Without constraints.txt: torchvision brings the release of torch that it was built for.
+$(ECOSYSTEM)/.installed: pyproject.toml
+	test -x $(ECOSYSTEM)/bin/python || $(PYTHON) -m venv $(ECOSYSTEM)
+	$(ECOSYSTEM)/bin/python -m pip install --quiet --editable '.[test,ecosystem]'
 	touch $@
