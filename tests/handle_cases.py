@@ -399,6 +399,8 @@ case(
     lambda c: (first("SELECT 'a' LIKE 'A'")(c), first("PRAGMA cache_size")(c)),
     (0, 77),
 )
+if sys.version_info < (3, 11):  # It cannot copy a database in memory.
+    del CASES["sqlite in memory"], CASES["sqlite attached file"], CASES["sqlite attached memory"]
 case("sqlite subclass", lambda: database(factory=Catalogue), methodcaller("numbers"))
 case("sqlite cursor", used_cursor, word, "Word")
 
@@ -664,7 +666,12 @@ case(
 case("zip", lambda: zipfile.ZipFile(zipped()), methodcaller("read", "member"), DATA)
 case("zip over BytesIO", lambda: zipfile.ZipFile(in_memory(zipped())), lambda z: z.testzip(), None)
 case("zip member", lambda: skip(zipfile.ZipFile(zipped()).open("member")), read, DATA[3:])
-case("zip path", lambda: zipfile.Path(zipped(), "member"), methodcaller("read_bytes"), DATA)
+case(
+    "zip path",  # From Python 3.12 it pickles itself, by the path that it was given.
+    lambda: zipfile.Path(os.path.abspath(zipped()), "member"),
+    methodcaller("read_bytes"),
+    DATA,
+)
 case("zip closed", lambda: shut(zipfile.ZipFile(zipped())), methodcaller("namelist"), ["member"])
 case("tar", lambda: tarfile.open(tarred()), extract, DATA)
 case("tar.gz", lambda: tarfile.open(tarred("w:gz")), extract, DATA)

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import h5py
+
 from tango_safeloader.errors import InputError, Refusal
 from tango_safeloader.handles import table
 from tango_safeloader.handles.families import hdf5_files, lmdb_stores
@@ -85,7 +87,7 @@ def _as_path(value: Any) -> str | None:
 
 def _refuse_write_mode(opener: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     try:
-        names = list(inspect.signature(opener).parameters)
+        names = [] if opener is h5py.File else list(inspect.signature(opener).parameters)
     except (TypeError, ValueError):
         names = []
     if not names or names[0] in ("self", "args"):  # Written in C: assume open()'s order.

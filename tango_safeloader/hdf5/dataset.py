@@ -40,7 +40,7 @@ class HDF5Dataset(ColumnarDataset):
         if transform is not None and not callable(transform):
             raise InputError(f"transform must be a function of one item; got {transform!r}.")
         self.transform = transform
-        names, size = _parse_fields(fields), parse_cache_bytes(cache_bytes)
+        names, size = parse_fields(fields), parse_cache_bytes(cache_bytes)
         self._hdf5 = Store.survey(file_proxies(paths), names, size)
 
     def __len__(self) -> int:
@@ -124,7 +124,7 @@ def _as_rows(indices: Iterable[int]) -> np.ndarray:
         raise TypeError(f"An HDF5Dataset is indexed by integers: {error}.") from None
 
 
-def _parse_fields(fields: Any) -> dict[str, str]:
+def parse_fields(fields: Any) -> dict[str, str]:
     names = [fields] if isinstance(fields, str) else fields
     pairs: list[tuple[Any, Any]] = []
     if isinstance(names, Mapping):

@@ -12,6 +12,7 @@ from torch.utils.data.dataloader import (
     _SingleProcessDataLoaderIter,
 )
 
+from tango_safeloader.errors import WorkerError
 from tango_safeloader.loading.duplicates import DuplicateWatch
 from tango_safeloader.loading.fetching import Fetcher
 from tango_safeloader.loading.tasks import PrivateStream, Tasks
@@ -60,6 +61,7 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         # torch's __del__ expects these even when starting fails.
         self._workers, self._shutdown = [], True
         self._results: Results | None = None
+        self._ended_by: BaseException | None = None
         streamed = not isinstance(settings._index_sampler, Tasks)
         self._watch = DuplicateWatch(settings) if streamed and settings.num_workers > 1 else None
         try:
@@ -75,6 +77,8 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             self._worker_pids_set = False
 
     def __next__(self) -> Any:
+        if self._ended_by is not None:  # torch would say that the epoch is complete.
+            raise copy.copy(self._ended_by)
         try:
             batch = _next(self, _MultiProcessingDataLoaderIter.__next__)
         except StopIteration:
@@ -82,8 +86,9 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
                 self._watch.conclude()
             raise
         except BaseException as error:
-            failure = self._results and self._results.failure
+            failure = self._results.failure if self._results else None
             if failure or not isinstance(error, Exception):
+                self._ended_by = failure or WorkerError("This epoch was interrupted.")
                 self.kill()
             # The finished frames form a cycle with the error, which would keep the workers alive.
             traceback.clear_frames(error.__traceback__)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import BaseContext
@@ -219,7 +220,7 @@ def _choose_sampler(options: dict[str, Any], seed: int | None) -> None:
     defaults.require_length(dataset)
     rank, world_size = rank_and_world_size()
     shuffle = bool(options["shuffle"])
-    if world_size > 1:
+    if world_size > 1 and not _accelerate_shards():
         shared_seed = 0 if seed is None else derive(seed, "order") >> 1
         options.update(sampler=Shard(dataset, world_size, rank, shuffle, shared_seed), shuffle=None)
         if rank == 0:
@@ -227,6 +228,12 @@ def _choose_sampler(options: dict[str, Any], seed: int | None) -> None:
             log.info("Splitting %d rows among %d ranks", len(dataset), world_size)
     elif shuffle and options["generator"] is None:
         options.update(sampler=Shuffle(dataset, seed), shuffle=None)
+
+
+def _accelerate_shards() -> bool:
+    """Under accelerate, ``prepare()`` splits the batches. A second split would lose rows."""
+    state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
+    return bool(getattr(state, "_shared_state", None))
 
 
 def _for_torch(options: dict[str, Any]) -> dict[str, Any]:

@@ -48,6 +48,8 @@ class Shuffle(Ordered, RandomSampler):
         self.seed = seed
 
     def order(self, epoch: int, loader_seed: int | None) -> np.ndarray:
+        if self.seed is None and self.generator is not None:  # accelerate's, shared by its ranks.
+            return torch.randperm(len(self.data_source), generator=self.generator).numpy()
         seed = _draw_seed() if self.seed is None else derive(self.seed, "order", epoch)
         return _permutation(len(self.data_source), seed)
 

@@ -63,7 +63,7 @@ class Survey(PayloadPickler):
 
     def reducer_override(self, obj: Any) -> Any:
         """The reduction, rewritten so that a failure to load is noted against its object."""
-        if obj is _build or obj is _fill or obj is _Broken:
+        if obj is _build or obj is _fill or obj is _ignore or obj is _Broken:
             return NotImplemented
         reduced = self._reduction(obj)
         if id(obj) in self.failures:
@@ -71,7 +71,7 @@ class Survey(PayloadPickler):
         if type(reduced) is not tuple:
             return reduced
         if _must_not_be_copied(obj, self.recipes):
-            return self.attach(obj)
+            return *self.attach(obj), reduced[1:5], None, None, _ignore  # Its parts still load.
         build, args, *rest = reduced
         state = (id(obj), *rest) if any(part is not None for part in rest) else None
         return _build, (id(obj), build, args), state, None, None, _fill
@@ -191,6 +191,10 @@ class _Broken:
 
 def _build(key: int, build: Any, args: tuple[Any, ...]) -> Any:
     return build(*args)
+
+
+def _ignore(obj: Any, parts: tuple[Any, ...]) -> None:
+    pass
 
 
 def _fill(obj: Any, parts: tuple[Any, ...]) -> None:

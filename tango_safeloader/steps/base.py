@@ -43,6 +43,9 @@ class CheckedStep(Step[T]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         name = kwargs.get("step_name") or (args[0] if args else None) or self.class_name
         parameters = run_parameters(type(self))
+        if kwargs.get("cache_results") and self.CACHEABLE is None and self.DETERMINISTIC:
+            # The default. Tango writes it out for -j in a graph built in Python, then refuses it.
+            del kwargs["cache_results"]
         with reporting.reading_config(name):
             if all(parameter.kind in _NAMED for parameter in parameters.values()):
                 known = inspect.signature(type(self).__init__).parameters.keys() | parameters.keys()

@@ -12,7 +12,7 @@ from tango.step import Step
 from torch.utils.data import Subset
 
 from tango_safeloader.errors import InputError
-from tango_safeloader.hdf5.dataset import HDF5Dataset, _parse_fields
+from tango_safeloader.hdf5.dataset import HDF5Dataset, parse_fields
 from tango_safeloader.hdf5.paths import expand_paths, files_behind
 from tango_safeloader.loading import components
 from tango_safeloader.loading.options import Raw, integer, located
@@ -94,7 +94,7 @@ def _open_splits(
 def _in_group(fields: Any, group: str) -> dict[str, str]:
     return {
         key: posixpath.join("/", group, name.lstrip("/"))
-        for key, name in _parse_fields(fields).items()
+        for key, name in parse_fields(fields).items()
     }
 
 

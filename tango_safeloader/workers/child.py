@@ -1,6 +1,7 @@
 """What runs in a new process, before and around its target."""
 
 import collections
+import inspect
 import multiprocessing
 import os
 import pickle
@@ -56,6 +57,8 @@ class LoaderWorker:
         try:
             arguments = self.inherited or self._unpack(line)
             loop = arguments.pop("loop")
+            if "dataset_holder" in inspect.signature(loop).parameters:
+                arguments["dataset_holder"] = [arguments.pop("dataset")]
             _adapt_torch(loop)
             doing = "go on"
             loop(**arguments, index_queue=line, data_queue=line, done_event=line)

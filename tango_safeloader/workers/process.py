@@ -10,6 +10,8 @@ from multiprocessing import spawn
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import torch
+
 from tango_safeloader.errors import SafeLoaderWarning, format_problems
 from tango_safeloader.pickling.checker import fork_hazards
 from tango_safeloader.pickling.survey import Survey
@@ -62,13 +64,21 @@ class Process(BaseProcess):
         if not inspect.isfunction(self._target):
             return None
         signature = inspect.signature(self._target)
-        if not signature.parameters.keys() >= _LOOP_PARAMETERS:
+        if not {name.removesuffix("_holder") for name in signature.parameters} >= _LOOP_PARAMETERS:
+            if self._target.__module__ == "torch.utils.data._utils.worker":
+                message = (
+                    f"tango_safeloader does not know the worker loop of torch {torch.__version__}, "
+                    "so batches take torch's slower queues. Upgrade tango-safeloader."
+                )
+                warnings.warn(message, SafeLoaderWarning, stacklevel=2)
             return None
         arguments = dict(signature.bind(*self._args, **self._kwargs).arguments)
         for name, cls in zip(_CHANNELS, (Link, Results, Done), strict=True):
             queue = arguments[name]
             if not (isinstance(queue, Undecided) and isinstance(queue.actual, cls | None)):
                 return None
+        if "dataset_holder" in arguments:  # From torch 2.14: a list of one, which the loop empties.
+            (arguments["dataset"],) = arguments.pop("dataset_holder")
         return arguments
 
     def _start_loader_worker(self, arguments: dict[str, Any]) -> None:
@@ -123,7 +133,8 @@ def _spawn(standard: Any, process: Process) -> Any:
         def preparation(name: str) -> dict[str, Any]:
             if threading.get_ident() != thread:
                 return stock(name)
-            return {"name": name, "sys_path": list(sys.path)}
+            # On Windows, the child needs the key to claim its socket.
+            return {"name": name, "sys_path": list(sys.path), "authkey": process.authkey}
 
         spawn.get_preparation_data = preparation
         try:

@@ -8,6 +8,9 @@ import socket
 import struct
 import threading
 import weakref
+from contextlib import suppress
+
+from tango_safeloader.workers.segment import in_memory
 
 # Unlike epoll, these take no descriptor; and poll has no limit on descriptor numbers.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -27,6 +30,8 @@ class Wire:
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
         end.set_inheritable(False)
+        if not in_memory():
+            _widen(end)
         self.socket = end
         self.close = weakref.finalize(self, end.close)
         self._scratch = memoryview(bytearray(_READ_SIZE))
@@ -92,6 +97,17 @@ class Wire:
                         self._backlog.appendleft(rest)
                     if not self._backlog:
                         return
+
+
+def _widen(end: socket.socket) -> None:
+    """For batches on macOS, whose buffers are 8 KB, and Windows, where the pair is loopback TCP."""
+    for setting in (
+        (socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20),
+        (socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20),
+        (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    ):
+        with suppress(OSError):
+            end.setsockopt(*setting)
 
 
 def _close_inherited() -> None:

@@ -24,6 +24,7 @@ FILE = "hdf5.file"
 _PLUGIN_PACKAGES = ("hdf5plugin", "bitshuffle.h5")  # Importing these registers their filters.
 _ONE_FILE_DRIVERS = (None, "sec2", "stdio", "windows", "direct")
 _CACHE_OPTIONS = ("rdcc_nslots", "rdcc_nbytes", "rdcc_w0")
+_SIGNATURE = inspect.signature(h5py.File)
 _SPLIT_SUFFIXES = ("-m.h5", "-r.h5")
 _LAZY_FIX = "Let each worker open it: self.file = lazy(h5py.File, name, 'r', driver=...)"
 
@@ -75,7 +76,7 @@ def recipe_for_call(opener: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     """The recipe for ``lazy(h5py.File, path)``, so that it gets all that an open file does."""
     if opener is not h5py.File:
         return None
-    options = dict(inspect.signature(h5py.File).bind(*args, **kwargs).arguments)
+    options = dict(_SIGNATURE.bind(*args, **kwargs).arguments)
     options.update(options.pop("kwds", {}))
     name = options.pop("name")
     options.pop("mode", None)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -121,7 +122,7 @@ def _refuse_lost_state(connection: Any, query: Query) -> None:
     if names := [row[0] for row in query("SELECT name FROM sqlite_temp_master")]:
         raise Refusal(f"A new connection would lack the temporary {', '.join(names)}.", _LAZY_FIX)
     callbacks = _callbacks(query)
-    added = {row[0] for row in callbacks - _defaults()[1]}
+    added = {row[0].lower() for row in callbacks - _defaults()[1]}
     if sum(row[0] == "like" for row in callbacks) == 1:  # The pragma defines it twice over.
         added.add("like")
     if names := sorted(added):
@@ -265,9 +266,15 @@ def _open_connection(recipe: Recipe) -> Any:
     return connection
 
 
+def _has_rows_left(cursor: Any) -> bool:
+    held = gc.get_referents(cursor)
+    if sys.version_info < (3, 11):  # It reads one row ahead.
+        return any(type(part) is tuple and part is not cursor.description for part in held)
+    return any(type(part).__name__ == "Statement" for part in held)  # Dropped at the last row.
+
+
 def _describe_cursor(cursor: Any) -> Recipe:
-    # A cursor lets go of its statement when the rows run out.
-    if any(type(held).__name__ == "Statement" for held in gc.get_referents(cursor)):
+    if _has_rows_left(cursor):
         raise Refusal(
             "The cursor has rows that were not fetched, which a new one would lack.",
             "Call fetchall() first, or store the connection alone.",

@@ -1,0 +1,118 @@
+"""Running the real commands in a folder of their own."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+TIMEOUT = 170
+
+
+def ref(step):
+    return {"type": "ref", "ref": step}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+        self.temporary = Path(tempfile.mkdtemp())  # Short, since it may hold sockets.
+        self.mark = uuid.uuid4().hex
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    def config(self, name="config.json", /, **steps):
+        return self.write(name, json.dumps({"steps": steps}))
+
+    def start(self, *command, cwd=None, env=(), **options):
+        environment = {
+            **os.environ,
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": os.pathsep.join([str(self.folder), str(ROOT / "tests")]),
+            "PYTHONUTF8": "1",
+            "TMPDIR": str(self.temporary),
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+            "TEST_MARK": self.mark,
+            "TEST_PIDS": str(self.folder / "pids"),
+            **dict(env),
+        }
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+        if command[0] in ("tango", "tango-safeloader", "torchrun"):
+            command = (Path(sys.executable).with_name(command[0]), *command[1:])
+        return subprocess.Popen(
+            list(map(str, command)), cwd=cwd or self.folder, env=environment, **pipes | options
+        )
+
+    def finish(self, process, fails=False):
+        try:
+            output = process.communicate(timeout=TIMEOUT)[0]
+        finally:
+            process.kill()
+        assert bool(process.returncode) == fails, output
+        return output
+
+    def run(self, *command, fails=False, **options):
+        return self.finish(self.start(*command, **options), fails)
+
+    def python(self, code, *arguments, name="script.py", **options):
+        return self.run(sys.executable, self.write(name, code), *arguments, **options)
+
+    def tango(self, config, *arguments, package=True, **options):
+        included = ("-i", "tango_safeloader") if package else ()
+        return self.run("tango", "run", config, *included, *arguments, **options)
+
+    def pids(self):
+        """The workers in which toy.note_pid() ran since the last call."""
+        notes = list((self.folder / "pids").glob("*"))
+        for note in notes:
+            note.unlink()
+        return {int(note.name) for note in notes}
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self.mark:
+                    found.append(process)
+        return found
+
+    def assert_nothing_left(self):
+        alive = self.processes()
+        try:
+            wait_until(lambda: not self.processes(), seconds=20)
+        finally:
+            for process in alive:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        # Not ours: Tango's locks and work folders, and torch's compiler cache and launcher logs.
+        ours = ("tango_safeloader", "pymp-")
+        assert not [path for path in self.temporary.iterdir() if path.name.startswith(ours)]
+        shutil.rmtree(self.temporary)

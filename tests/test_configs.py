@@ -1,0 +1,59 @@
+"""The shipped configs."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import h5py
+import pytest
+import rjsonnet
+from harness import ROOT
+
+VARIABLES = {"path": "digits.h5", "x": "/images", "y": "labels", "classes": "10"}
+
+
+@pytest.fixture(autouse=True)
+def copied(project):
+    shutil.copytree(ROOT / "configs", project.folder / "configs")
+
+
+def accuracy(output):
+    return float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1])
+
+
+def test_the_quickstart_learns_in_a_git_root_with_no_commit_or_origin(project):
+    subprocess.run(["git", "init", "-q"], cwd=project.folder, check=True, timeout=30)
+    output = project.tango("configs/quickstart.jsonnet")
+    assert accuracy(output) > 90
+    assert "Training: 100%" in output
+    assert not re.search("Traceback|Warning|ERROR", output)
+
+
+def test_own_file_learns_handwritten_digits(project):
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    with h5py.File(project.folder / "digits.h5", "w") as file:
+        file.create_dataset("images", data=digits.images.astype("uint8"), compression="gzip")
+        file["labels"] = digits.target
+    variables = [f"-D{name}={value}" for name, value in VARIABLES.items()]
+    assert accuracy(project.tango("configs/own_file.jsonnet", *variables, "-w", "space")) > 90
+
+
+def test_a_step_of_ones_own(project):
+    output = project.tango("configs/custom_step.jsonnet", "-i", "configs/custom_step.py")
+    # Noise of 1.5 on a sine wave: sqrt(1.5 ** 2 + 0.5).
+    spread = float(re.search(r"Mean spread of 1000 images: ([\d.]+)", output)[1])
+    assert spread == pytest.approx(1.658, abs=0.02)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.jsonnet")), ids=lambda p: p.name)
+def test_both_jsonnet_implementations_agree(path):
+    reference = pytest.importorskip("_jsonnet")
+    ours, theirs = (
+        json.loads(module.evaluate_file(str(path), ext_vars=VARIABLES))
+        for module in (rjsonnet, reference)
+    )
+    assert ours == theirs
+    assert ours["steps"]

@@ -1,0 +1,222 @@
+import multiprocessing
+import os
+import sys
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+import torch
+import toy
+
+from tango_safeloader import SafeDataLoader, UnpicklableError, get_context, lazy
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+METHODS = [m for m in ("forkserver", "spawn") if m in multiprocessing.get_all_start_methods()]
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def in_worker(function, **options):
+    (item,) = SafeDataLoader(
+        toy.Calls(lambda _: function(), 1), None, num_workers=1, collate_fn=lambda x: x, **options
+    )
+    return item
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_workers_see_the_parents_state_as_it_is_now(method, tmp_path, monkeypatch):
+    (tmp_path / "added_late.py").write_text("VALUE = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SET_LATE", "yes")
+    monkeypatch.delenv("PATH")
+
+    def look():
+        value = __import__("added_late").VALUE
+        return value, os.getcwd(), os.environ["SET_LATE"], "PATH" in os.environ, torch.ones(1).dtype
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert in_worker(look, start_method=method) == (7, os.getcwd(), "yes", False, torch.float64)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_main_classes_come_back_as_the_parents_own(project, method):
+    output = project.python(
+        """
+        import dataclasses, enum, multiprocessing, pickle, sys, toy
+        from tango_safeloader import SafeDataLoader
+
+        class Colour(enum.Enum):
+            RED = 1
+        @dataclasses.dataclass
+        class Item:
+            colour: Colour
+            def factor(self):
+                return FACTOR
+        class Bad(Exception):
+            pass
+        def make(index):
+            if index:
+                raise Bad("no such row")
+            return pickle.loads(pickle.dumps(Item(Colour.RED)))
+
+        FACTOR = 1
+        loader = SafeDataLoader(toy.Calls(make, 2), collate_fn=list, num_workers=1, start_method=sys.argv[1])
+        batches = iter(loader)
+        (item,) = next(batches)
+        FACTOR = 2
+        assert type(item) is Item and item.colour is Colour.RED and item.factor() == 2
+        try:
+            next(batches)
+        except Bad as error:
+            assert 'script.py", line' in str(error)
+            print("caught", multiprocessing.get_start_method(allow_none=True))
+        """,
+        method,
+    )
+    assert "caught None" in output
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_what_is_shared_stays_shared(method):
+    context = get_context(method)
+    value, queue, event = context.Value("i", 0), context.Queue(), context.Event()
+    shared, private = torch.zeros(1).share_memory_(), torch.zeros(1)
+    many = [torch.full((1,), i).share_memory_() for i in range(300)]
+
+    def touch():
+        value.value = 1
+        queue.put("hello")
+        event.set()
+        shared.add_(1), private.add_(1)
+        return sum(map(int, many))
+
+    assert in_worker(touch, start_method=method) == sum(range(300))
+    assert (value.value, queue.get(timeout=30), event.is_set()) == (1, "hello", True)
+    assert (shared.item(), private.item(), private.is_shared()) == (1, 0, False)
+    queue.close()
+
+
+@linux
+def test_a_lock_made_for_fork_is_refused_by_name():
+    dataset = toy.Calls(int, counter=multiprocessing.get_context("fork").Value("i"))
+    with pytest.raises(UnpicklableError, match=r"dataset\.counter\._lock(.|\n)*get_context"):
+        list(SafeDataLoader(dataset, num_workers=1))
+
+
+def test_ten_thousand_small_tensors_and_views_of_one():
+    tensors, base = [torch.tensor([i]) for i in range(10_000)], torch.arange(100_000.0)
+    view = base[10:]
+
+    def look():
+        base[10] = -1
+        return sum(map(int, tensors)), view[0].item()
+
+    assert in_worker(look) == (sum(range(10_000)), -1)
+    assert base[10] == 10
+
+
+def test_the_dataset_is_pickled_once_an_epoch_and_changes_reach_new_workers():
+    class Counted(toy.Calls):
+        def __getstate__(self):
+            self.pickled += 1
+            return {**vars(self), "function": self.array.__getitem__}
+
+    dataset = Counted(None, 3, array=np.zeros(100_000), pickled=0)
+    loader = SafeDataLoader(dataset, num_workers=3)
+    assert torch.cat(list(loader)).tolist() == [0, 0, 0]
+    dataset.array += 1
+    assert torch.cat(list(loader)).tolist() == [1, 1, 1]
+    assert dataset.pickled == 2
+
+
+@linux
+def test_a_large_array_is_mapped_and_not_copied():
+    array, tensor = np.ones(50_000_000, "uint8"), torch.ones(50_000_000, dtype=torch.uint8)
+
+    def private_memory():
+        assert array[::4096].all() and tensor[::4096].all()
+        with open("/proc/self/smaps_rollup") as lines:
+            return next(int(line.split()[1]) for line in lines if line.startswith("Anonymous"))
+
+    holding = in_worker(private_memory)
+    array, tensor = array[:1].copy(), tensor[:1].clone()
+    assert holding - in_worker(private_memory) < 20_000
+
+
+def test_a_module_that_no_import_would_find_goes_by_value(tmp_path, monkeypatch):
+    import importlib.util
+
+    (tmp_path / "by-path.py").write_text("def triple(x):\n    return 3 * x")
+    spec = importlib.util.spec_from_file_location("by_path", tmp_path / "by-path.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    monkeypatch.setitem(sys.modules, "by_path", module)
+    triple = module.triple
+    assert in_worker(lambda: triple(2) + module.triple(1)) == 9
+
+
+def test_a_plain_loader_and_a_plain_process_take_the_context(rows_file):
+    context = get_context()
+    with h5py.File(rows_file) as file:
+        loader = torch.utils.data.DataLoader(
+            toy.Rows(file), 20, num_workers=2, multiprocessing_context=context
+        )
+        assert torch.cat([batch["x"][:, 0] for batch in loader]).tolist() == list(range(40))
+        process = context.Process(target=lambda: sys.exit(int(file["x"][7, 0])))
+        process.start()
+        process.join(60)
+    assert process.exitcode == 7
+    process.close()
+
+
+@linux
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_fork_inherits_everything_and_warns_of_unsafe_handles_only(rows_file):
+    generator = (i for i in range(3))
+    with open(rows_file, "rb") as plain, h5py.File(rows_file) as safe:
+        handles = {"plain": plain, "safe": safe, "reopened": lazy(open, rows_file, "rb")}
+        dataset = toy.Calls(lambda _: next(generator), 1, **handles)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert list(SafeDataLoader(dataset, None, num_workers=1, start_method="fork")) == [0]
+    (text,) = [str(w.message) for w in caught if "unsafe" in str(w.message)]
+    assert "dataset.plain" in text
+    assert "dataset.safe" not in text
+    assert "dataset.reopened" not in text
+
+
+@linux
+def test_preloaded_modules_are_imported_once(project):
+    project.write("heavy.py", "print('imported', flush=True)")
+    program = """
+        import toy
+        from tango_safeloader import SafeDataLoader
+        list(SafeDataLoader(toy.Calls(lambda i: len(__import__("heavy").__name__)), num_workers=2))
+    """
+    output = project.python(program, env={"TANGO_SAFELOADER_PRELOAD": "heavy, no_such_module"})
+    assert output.count("imported") == 1
+    assert "cannot import no_such_module" in output
+
+
+def test_portable_lets_plain_pickle_carry_a_dataset(project, rows_file):
+    output = project.python(
+        """
+        import collections, copy, h5py, torch, toy
+        from tango.common import det_hash
+        from tango_safeloader import portable
+
+        Row = collections.namedtuple("Row", "x")
+        if __name__ == "__main__":
+            file = h5py.File("rows.h5")
+            dataset = portable(toy.Calls(lambda index: Row(file["x"][index, 0]), 4))
+            assert isinstance(dataset, toy.Calls) and len(copy.deepcopy(dataset)) == 4
+            assert det_hash(dataset) == det_hash(copy.deepcopy(dataset))
+            (batch,) = torch.utils.data.DataLoader(dataset, 4, num_workers=1, multiprocessing_context="spawn")
+            print(type(batch) is Row, batch.x.tolist())
+        """
+    )
+    assert "True [0.0, 1.0, 2.0, 3.0]" in output
