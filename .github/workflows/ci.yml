@@ -63,7 +63,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m pip install . pytest pytest-timeout
+      - run: python -m pip install . psutil pytest pytest-timeout
       - run: tango run configs/quickstart.jsonnet -i tango_safeloader
       - run: >-
           python -m pytest -q
