@@ -64,7 +64,8 @@ def test_main_classes_come_back_as_the_parents_own(project, method):
             return pickle.loads(pickle.dumps(Item(Colour.RED)))
 
         FACTOR = 1
-        loader = SafeDataLoader(toy.Calls(make, 2), collate_fn=list, num_workers=1, start_method=sys.argv[1])
+        options = {"collate_fn": list, "num_workers": 1, "start_method": sys.argv[1]}
+        loader = SafeDataLoader(toy.Calls(make, 2), **options)
         batches = iter(loader)
         (item,) = next(batches)
         FACTOR = 2
@@ -215,7 +216,8 @@ def test_portable_lets_plain_pickle_carry_a_dataset(project, rows_file):
             dataset = portable(toy.Calls(lambda index: Row(file["x"][index, 0]), 4))
             assert isinstance(dataset, toy.Calls) and len(copy.deepcopy(dataset)) == 4
             assert det_hash(dataset) == det_hash(copy.deepcopy(dataset))
-            (batch,) = torch.utils.data.DataLoader(dataset, 4, num_workers=1, multiprocessing_context="spawn")
+            options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+            (batch,) = torch.utils.data.DataLoader(dataset, 4, **options)
             print(type(batch) is Row, batch.x.tolist())
         """
     )

@@ -91,7 +91,7 @@ def test_a_batch_cannot_be_unpickled():
         def __reduce__(self):
             return int, ("spoiled",)
 
-    with pytest.raises(WorkerError, match="cannot be unpickled.*spoiled"):
+    with pytest.raises(WorkerError, match=r"cannot be unpickled.*spoiled"):
         list(SafeDataLoader(toy.Calls(lambda _: {"x": Spoiled()}), num_workers=1))
 
 
@@ -122,7 +122,7 @@ def test_a_worker_is_killed_while_the_other_is_busy():
 
     batches = iter(SafeDataLoader(toy.Calls(item), num_workers=2))
     os.kill(next(batches).item(), signal.SIGKILL)
-    with pytest.raises(WorkerError, match="worker 0 .* killed by SIGKILL.*memory"):
+    with pytest.raises(WorkerError, match=r"worker 0 .* killed by SIGKILL.*memory"):
         next(batches)
     assert not multiprocessing.active_children()
 
@@ -236,9 +236,10 @@ KEEPS_EVERYTHING = """
     from tango_safeloader import SafeDataLoader, get_context
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     dataset = toy.Calls(lambda index: (torch.full((20_000,), index), torch.tensor(index)), 600)
-    plain = torch.utils.data.DataLoader(dataset, num_workers=2, multiprocessing_context=get_context())
+    options = {"num_workers": 2, "multiprocessing_context": get_context()}
+    plain = torch.utils.data.DataLoader(dataset, **options)
     kept = [*SafeDataLoader(dataset, num_workers=2), *plain]
-    print("right", sum(bool((x == y).all()) and y.item() == i % 600 for i, (x, y) in enumerate(kept)))
+    print("right", sum(bool((x == y).all() and y == i % 600) for i, (x, y) in enumerate(kept)))
 """
 
 

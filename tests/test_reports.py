@@ -108,12 +108,14 @@ def test_a_dataset_that_stores_a_module_is_loaded_inside_ranks(project, rows_fil
 
 def loader_named_load(package, method="spawn"):
     if package:
-        line = (
-            f"from tango_safeloader import SafeDataLoader as L; how = dict(start_method={method!r})"
-        )
+        name, how = "tango_safeloader import SafeDataLoader", f"start_method={method!r}"
     else:
-        line = "from torch.utils.data import DataLoader as L; how = dict(multiprocessing_context='spawn')"
-    return f"import torch, toy\n{line}\nload = lambda *a, **k: L(*a, num_workers=2, **k, **how)\n"
+        name, how = "torch.utils.data import DataLoader", "multiprocessing_context='spawn'"
+    return f"""
+import functools, torch, toy
+from {name} as Loader
+load = functools.partial(Loader, num_workers=2, {how})
+"""
 
 
 def test_an_iterable_dataset_defined_on_the_command_line(project):

@@ -26,7 +26,8 @@ COMPONENTS = """
     class WithLambda(Step):
         CACHEABLE = False
         def run(self, data: DatasetDict) -> DatasetDict:
-            return DatasetDict({name: toy.Calls(lambda i, rows=rows: rows[i], len(rows)) for name, rows in data.items()})
+            wrap = lambda rows: toy.Calls(lambda index: rows[index], len(rows))
+            return DatasetDict({name: wrap(rows) for name, rows in data.items()})
 """
 
 
