@@ -10,12 +10,16 @@ import pytest
 SITECUSTOMIZE = """
 import builtins, fcntl, mmap, os, select, socket, sys
 
-def for_torch_alone(name, register=os.register_at_fork):  # Its Linux build insists on it.
-    if name == "register_at_fork" and sys._getframe(1).f_globals["__name__"].startswith("torch"):
-        return register
+# The Linux builds of these libraries insist on these calls.
+kept = {("torch", "register_at_fork"): os.register_at_fork, ("asyncio", "sysconf"): os.sysconf}
+
+def for_those_alone(name):
+    caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+    if (caller, name) in kept:
+        return kept[caller, name]
     raise AttributeError(f"module 'os' has no attribute {name!r}")
 
-os.__getattr__ = for_torch_alone
+os.__getattr__ = for_those_alone
 
 for module, names in {
     os: "memfd_create sched_getaffinity sched_setaffinity posix_fallocate posix_fadvise fork "
