@@ -72,7 +72,7 @@ def test_check_reports_every_step_and_exits_with_1(project, rows_file):
     text = command(project, *arguments, fails=True)
     assert "dataset.parts['[red]key[/]']    h5py.Dataset" in text
     assert "dataset.parts['[/]']    generator" in text
-    assert text.splitlines()[-1] == "Problems in: bad, typo, stock, unknown"
+    assert text.splitlines()[-1] == "Problems in: bad, stock, typo, unknown"
 
 
 CONFIG = """{steps: {

@@ -16,7 +16,6 @@ from tango.common import DatasetDict, Lazy, Params
 from tango.common.exceptions import ConfigurationError
 from tango.format import JsonFormat
 from tango.integrations.torch import DataCollator, DataLoader, TorchTrainStep
-from tango.step_caches import MemoryStepCache
 from tango.workspaces import LocalWorkspace, MemoryWorkspace
 
 from tango_safeloader import SafeDataLoader, SafeLoaderStep, UnpicklableError, safeloader_step
@@ -39,7 +38,7 @@ def unpicklable(**attributes):
 
 def result(step):
     workspace = MemoryWorkspace()
-    workspace.step_cache = MemoryStepCache()  # Memory workspaces otherwise share one.
+    workspace.step_cache.cache.clear()  # All memory workspaces share one.
     return step.result(workspace)
 
 
@@ -292,8 +291,7 @@ def test_a_graph_built_in_python_keeps_its_keys_under_the_multicore_executor(pro
         from steps import Count, count
         from tango import StepGraph
         from tango.cli import execute_step_graph, prepare_executor, tango_cli
-        from tango.step_caches import MemoryStepCache
-from tango.workspaces import LocalWorkspace
+        from tango.workspaces import LocalWorkspace
 
         a = Count(rows=4, num_workers=2, worker_options={"prefetch_factor": 7})
         b = count(rows=4, num_workers=3)

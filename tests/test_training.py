@@ -53,7 +53,7 @@ def train(project, rows_file):
             "training_engine": {"optimizer": {"type": "torch::Adam", "lr": 0.01}},
             "train_epochs": 3,
             "checkpoint_every": 4,
-            "callbacks": ["stall"],
+            "callbacks": [{"type": "stall"}],
             **keys,
         }
         config = project.config(

@@ -63,6 +63,17 @@ def test_kept_batches_of_any_size_are_never_overwritten():
         assert all((part == index).all() for part in parts)
 
 
+def test_a_view_keeps_a_large_batch_from_being_overwritten():
+    layout = {"memory_format": torch.channels_last}
+    loader = through_workers(lambda index: torch.full((8, 3, 64, 64), index).to(**layout), 60)
+    corners = []
+    for index, batch in enumerate(loader):
+        assert batch.is_contiguous(**layout) and batch.data_ptr() % 64 == 0
+        if index % 10 == 0:
+            corners.append(batch[-1, -1].numpy())
+    assert [np.unique(corner).tolist() for corner in corners] == [[i] for i in range(0, 60, 10)]
+
+
 def test_huge_tasks_and_results_do_not_deadlock():
     loader = SafeDataLoader(range(1_200_000), 200_000, num_workers=2, collate_fn=list)
     assert [batch[-1] for batch in loader] == list(range(199_999, 1_200_000, 200_000))

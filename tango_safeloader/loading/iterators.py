@@ -1,6 +1,7 @@
 """torch's own iterators, given our tasks and fetcher, and quicker to clean up after a failure."""
 
 import copy
+import os
 import traceback
 from types import SimpleNamespace
 from typing import Any
@@ -59,7 +60,7 @@ class InProcessIterator(_SingleProcessDataLoaderIter):
 class WorkerIterator(_MultiProcessingDataLoaderIter):
     def __init__(self, settings: Any) -> None:
         # torch's __del__ expects these even when starting fails.
-        self._workers, self._shutdown = [], True
+        self._workers, self._shutdown, self._owner = [], True, os.getpid()
         self._results: Results | None = None
         self._ended_by: BaseException | None = None
         streamed = not isinstance(settings._index_sampler, Tasks)
@@ -120,7 +121,7 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         self._shutdown_workers()
 
     def _shutdown_workers(self) -> None:
-        if self._shutdown:
+        if self._shutdown or os.getpid() != self._owner:
             return
         try:
             super()._shutdown_workers()

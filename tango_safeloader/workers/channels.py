@@ -6,6 +6,7 @@ at any moment blocks nobody, and its wire tells the parent at once.
 
 import collections
 import copy
+import os
 import pickle
 import queue
 import selectors
@@ -199,12 +200,13 @@ class Done:
 
     def __init__(self) -> None:
         self.shelves: list[Shelf] = []
-        self._is_set = False
+        self._is_set, self._owner = False, os.getpid()
 
     def set(self) -> None:
         self._is_set = True
-        for shelf in self.shelves:
-            shelf.stop()
+        if os.getpid() == self._owner:  # A forked child may collect its copy of the iterator.
+            for shelf in self.shelves:
+                shelf.stop()
 
     def is_set(self) -> bool:
         return self._is_set

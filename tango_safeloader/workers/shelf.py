@@ -1,20 +1,28 @@
 """The memory that one worker shares with its parent.
 
 It holds the flag that tells the worker to stop, the worker's traceback should it crash, and then
-slots for batches. The worker fills a free slot; the parent copies the batch out and frees it. So
-slots are reused, and no batch that the user holds is ever in one.
+slots for batches. The worker fills a free slot. The parent copies the batch out and frees the slot,
+or lends a large batch where it lies and frees the slot once the user has dropped it.
 """
 
 import faulthandler
 import os
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from tango_safeloader.workers.segment import Segment, in_memory
 
 _TRACE_START, _SLOTS_START = 64, 1 << 16
-_SLOT_HEADER = 64
+ALIGNMENT = _SLOT_HEADER = 64
+# A loan holds a descriptor and the whole shelf. Someone who keeps every batch soon gets copies.
+_MAX_LOANS = 12
+
+_loans: dict[int, bool] = {}
+"""For each, whether its slot may be used again."""
 
 
 class Shelf:
@@ -52,7 +60,8 @@ class Shelf:
         view, position = self._view, start + _SLOT_HEADER
         view[start] = 1
         for part in parts:
-            view[position : (position := position + len(part))] = part
+            view[position : position + len(part)] = part
+            position += padded(len(part))
         return start
 
     def look(self, start: int, size: int) -> memoryview:
@@ -60,6 +69,15 @@ class Shelf:
         if end > len(self._view):
             self._view = memoryview(self._segment.map())
         return self._view[start + _SLOT_HEADER : end]
+
+    def lend(self, start: int, size: int) -> np.ndarray | None:
+        """The slot's bytes, until the last array over them is gone; or ``None`` if too many are."""
+        if len(_loans) >= _MAX_LOANS:
+            return None
+        memory = np.frombuffer(self.look(start, size), np.uint8)
+        _loans[id(memory)] = True
+        weakref.finalize(memory, _repay, id(memory), self._view, start).atexit = False
+        return memory
 
     def free(self, start: int) -> None:
         self._view[start] = 0
@@ -79,3 +97,22 @@ class Shelf:
                 self._slots.append((start, length - _SLOT_HEADER))
                 return start
         return 0
+
+
+def padded(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _repay(loan: int, view: memoryview, start: int) -> None:
+    if _loans.pop(loan):
+        view[start] = 0
+
+
+def _before_fork() -> None:
+    """A forked child goes on seeing these batches after the parent has dropped them."""
+    for loan in list(_loans):
+        _loans[loan] = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)

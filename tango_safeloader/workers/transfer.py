@@ -1,6 +1,7 @@
-"""Tasks and batches as bytes. No tensor takes a descriptor, and none is left in shared memory."""
+"""Tasks and batches as bytes. No tensor takes a descriptor of its own."""
 
 import io
+import itertools
 import pickle
 import struct
 from collections.abc import Sequence
@@ -12,9 +13,10 @@ import torch
 from tango_safeloader.pickling.payload import AttachmentUnpickler, attached
 from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
 from tango_safeloader.pickling.tensors import memory_of
-from tango_safeloader.workers.shelf import Shelf
+from tango_safeloader.workers.shelf import Shelf, padded
 
 _INLINE = 1 << 12  # Above this, shared memory is cheaper than the socket.
+_LENT = 1 << 18  # From this size, a tensor is used where it lies.
 _PREFIX = struct.Struct("<QI")
 _DTYPE_NAMES = {dtype: name for name, dtype in vars(torch).items() if type(dtype) is torch.dtype}
 
@@ -33,7 +35,7 @@ class Codec:
         pickler.dump(obj)
         parts: list[Any] = [head.getvalue(), *[buffer.raw() for buffer in pickler.lent.values()]]
         sizes = list(map(len, parts))
-        total = sum(sizes)
+        total = sum(map(padded, sizes))
         start = shelf.put(parts, total) if shelf and total > _INLINE else 0
         prefix = struct.pack(f"<QI{len(sizes)}Q", start, len(sizes), *sizes)
         return prefix if start else b"".join([prefix, *parts])
@@ -41,18 +43,30 @@ class Codec:
     def decode(self, message: bytes, shelf: Shelf | None = None) -> Any:
         start, count = _PREFIX.unpack_from(message)
         sizes = struct.unpack_from(f"<{count}Q", message, _PREFIX.size)
-        shelved = shelf if start else None
-        inline = memoryview(message)[_PREFIX.size + 8 * count :]
-        data = shelved.look(start, sum(sizes)) if shelved else inline
-        position = 0
-        head, *buffers = [data[position : (position := position + size)] for size in sizes]
+        if not start or shelf is None:
+            data = memoryview(message)[_PREFIX.size + 8 * count :]
+            ends = itertools.accumulate(sizes)
+            return self._load(
+                [data[end - size : end] for size, end in zip(sizes, ends, strict=True)]
+            )
+        *places, total = itertools.accumulate(map(padded, sizes), initial=0)
+        data = shelf.look(start, total)
+        loan = shelf.lend(start, total) if max(sizes) >= _LENT else None
         try:
-            if self._classes:
-                return AttachmentUnpickler(head, buffers, self._classes).load()
-            return pickle.loads(head, buffers=buffers)
+            return self._load(
+                [
+                    (data if loan is None or size < _LENT else loan)[place : place + size]
+                    for place, size in zip(places, sizes, strict=True)
+                ]
+            )
         finally:
-            if shelved:
-                shelved.free(start)
+            if loan is None:
+                shelf.free(start)
+
+    def _load(self, parts: list[Any]) -> Any:
+        if self._classes:
+            return AttachmentUnpickler(parts[0], parts[1:], self._classes).load()
+        return pickle.loads(parts[0], buffers=parts[1:])
 
 
 class _MessagePickler(Pickler):
@@ -60,7 +74,7 @@ class _MessagePickler(Pickler):
         self._numbers, self._by_name = numbers, by_name
         self.lent: dict[int, pickle.PickleBuffer] = {}
         lent = self.lent
-        # Only our own rebuilders are sure to copy out of a slot before it is reused.
+        # Only our own rebuilders know not to hold on to a slot that will be reused.
         super().__init__(file, lambda buffer: id(buffer) not in lent)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -103,6 +117,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _tensor(memory: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> Any:
+    if type(memory) is np.ndarray:  # On loan.
+        return torch.frombuffer(memory, dtype=getattr(torch, dtype)).as_strided_(shape, stride)
     tensor = torch.empty_strided(shape, stride, dtype=getattr(torch, dtype), device="cpu")
     memory_of(tensor, tensor.data_ptr(), len(memory))[:] = memory
     return tensor

@@ -1,5 +1,6 @@
 """Describing and reopening ``h5py.File``, whatever its driver and mode."""
 
+import atexit
 import gc
 import importlib
 import inspect
@@ -24,6 +25,7 @@ FILE = "hdf5.file"
 _PLUGIN_PACKAGES = ("hdf5plugin", "bitshuffle.h5")  # Importing these registers their filters.
 _ONE_FILE_DRIVERS = (None, "sec2", "stdio", "windows", "direct")
 _CACHE_OPTIONS = ("rdcc_nslots", "rdcc_nbytes", "rdcc_w0")
+_FILE_HOLDERS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
 _SIGNATURE = inspect.signature(h5py.File)
 _SPLIT_SUFFIXES = ("-m.h5", "-r.h5")
 _LAZY_FIX = "Let each worker open it: self.file = lazy(h5py.File, name, 'r', driver=...)"
@@ -108,7 +110,7 @@ def open_file(recipe: Recipe) -> h5py.File:
         source = recipe.parts[0]
         if isinstance(source, bytes):
             return _open_image(source, options)
-        return h5py.File(unwrap(source), "r", **options)
+        return _open_over(unwrap(source), options)
     stamp = recipe.files[0]
     name = options.pop("name", stamp.path)
     try:
@@ -126,8 +128,23 @@ def open_file(recipe: Recipe) -> h5py.File:
         if options.pop("driver", None) in _ONE_FILE_DRIVERS:
             options.pop("swmr", None)
             with suppress(OSError):
-                return h5py.File(open(name, "rb"), "r", **options)
+                return _open_over(open(name, "rb"), options)
     raise HandleError(f"Cannot open {name} as an HDF5 file: {failure}") from None
+
+
+def _open_over(source: Any, options: dict[str, Any]) -> h5py.File:
+    atexit.unregister(_close_over_objects)
+    atexit.register(_close_over_objects)
+    return h5py.File(source, "r", **options)
+
+
+def _close_over_objects() -> None:
+    """HDF5 would close them after Python has ended, and crash calling back into it."""
+    for identifier in h5f.get_obj_ids(types=_FILE_HOLDERS):
+        if identifier.valid:
+            file = h5py.File(h5i.get_file_id(identifier))
+            if file.driver == "fileobj" and file.mode == "r":
+                file.close()
 
 
 def can_follow(file: h5py.File, path: str) -> bool:
@@ -213,7 +230,7 @@ def _writers() -> dict[Any, h5py.File]:
 def _open_here(intent: int = 0) -> dict[Any, h5py.File]:
     """The files on disk that this process has open with the given flags, by identity."""
     found = {}
-    for identifier in h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
+    for identifier in h5f.get_obj_ids(types=_FILE_HOLDERS):
         with suppress(ValueError, RuntimeError):  # Another thread may be closing it.
             file_id = h5i.get_file_id(identifier)
             if file_id.get_intent() & intent == intent:
