@@ -133,6 +133,23 @@ def test_checking_changes_nothing(tmp_path):
     assert path.exists()
 
 
+def test_a_setstate_that_works_in_place_changes_only_a_copy():
+    class Halving(Box):
+        def __setstate__(self, state):
+            assert state["tensor"][0] == 1
+            for data in state.values():
+                data /= 2
+
+    class Frozen(Box):
+        def __setstate__(self, state):
+            raise AttributeError("config is read-only")
+
+    data = {"tensor": torch.ones(100_000), "array": np.ones(100_000)}
+    data["shared"] = torch.ones(2).share_memory_()
+    assert paths([Halving(**data), Frozen(a=1)]) == ["dataset[1]"]
+    assert [values[0] for values in data.values()] == [1, 1, 1]
+
+
 def test_like_problems_fold_into_one_line():
     report = check(Box(readers=[Box(rows=generator()) for _ in range(1000)]))
     assert len(report.problems) == 1000

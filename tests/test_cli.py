@@ -95,6 +95,10 @@ def test_check_takes_variables_and_overrides(project, rows_file):
     )
     assert "num_workers 2 (from the loader)" in output
     assert str(rows_file) in output
+    config = project.write(
+        "typo.jsonnet", CONFIG.replace("train_steps", 'train_split: "trian", train_steps')
+    )
+    assert "Did you mean 'train'" in command(project, "check", config, "-Dpath=rows.h5", fails=True)
     output = command(project, "check", config, fails=True)
     assert "Cannot read" in output
     assert "Traceback" not in output

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import sqlite3
 import sys
 import warnings
 
@@ -158,6 +159,18 @@ def test_a_module_that_no_import_would_find_goes_by_value(tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "by_path", module)
     triple = module.triple
     assert in_worker(lambda: triple(2) + module.triple(1)) == 9
+
+
+def test_what_was_done_to_a_lazy_proxy_reaches_the_worker(tmp_path):
+    (table := tmp_path / "table.csv").write_text("header\nrow\n")
+    lines, database = lazy(open, table), lazy(sqlite3.connect, ":memory:")
+    lines.readline()
+    database.text_factory = bytes
+    seen = in_worker(lambda: (lines.readline(), database.execute("select 'a'").fetchone()))
+    assert seen == ("row\n", (b"a",))
+    lines.close(), database.close()
+    with pytest.raises(ValueError, match="mode 'r\\+'"):
+        lazy(np.memmap, table)
 
 
 def test_a_plain_loader_and_a_plain_process_take_the_context(rows_file):

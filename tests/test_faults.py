@@ -116,6 +116,30 @@ def test_a_worker_segfaults(method):
         list(SafeDataLoader(toy.Calls(crash_here), num_workers=2, start_method=method))
 
 
+def test_a_timeout_shows_where_the_worker_is_stuck():
+    def stuck_here(index):
+        return time.sleep(600) if index else index
+
+    batches = iter(SafeDataLoader(toy.Calls(stuck_here), num_workers=1, timeout=5))
+    next(batches)
+    with pytest.raises(WorkerError, match=r"(?s)timed out.*Worker 0.*in stuck_here"):
+        next(batches)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stop_iteration_in_a_dataset_does_not_end_the_epoch(workers):
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(SafeDataLoader(toy.Calls(lambda _: next(iter(()))), num_workers=workers))
+
+
+def test_a_failed_worker_init_fn_fails_every_epoch():
+    options = {"num_workers": 1, "persistent_workers": True}
+    loader = SafeDataLoader(range(4), worker_init_fn=lambda _: 1 / 0, **options)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            list(loader)
+
+
 def test_a_worker_is_killed_while_the_other_is_busy():
     def item(index):
         return os.getpid() if index == 0 else time.sleep(600)

@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 
@@ -57,6 +58,20 @@ def test_a_transform_is_named_or_given(rows_file):
     )
     assert rows(tripled)["train"][:3] == [0, 3, 6]
     assert doubled.unique_id != tripled.unique_id
+
+
+def test_a_lambdas_id_follows_the_values_that_it_uses(rows_file):
+    def ids(scale):
+        transforms = (
+            eval("lambda item: item / SCALE", {"SCALE": scale}),
+            lambda item, *, by=scale: item / by,
+            functools.partial(lambda item: item / scale),
+        )
+        cls = Step.by_name("safeloader::hdf5")
+        return [cls(path=rows_file, fields="x", transform=each).unique_id for each in transforms]
+
+    assert ids(1) == ids(1)
+    assert len({*ids(1), *ids(255)}) == 6
 
 
 def test_yaml_home_and_odd_paths(rows_file, tmp_path, monkeypatch):

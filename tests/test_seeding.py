@@ -9,7 +9,7 @@ import torch
 import toy
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tango_safeloader import SafeDataLoader
+from tango_safeloader import SafeDataLoader, portable
 from tango_safeloader.errors import SafeLoaderWarning
 
 pytestmark = [
@@ -45,6 +45,39 @@ def test_batches_do_not_depend_on_the_workers(method, workers, persistent):
         pytest.skip(f"no {method} here")
     got = epochs(num_workers=workers, start_method=method, persistent_workers=persistent)
     assert got == epochs()
+
+
+def test_generators_are_found_alike_in_local_classes_modules_and_portable_datasets():
+    generator = np.random.default_rng(0)
+
+    class Local:
+        def __len__(self):
+            return 4
+
+        def noise(self):
+            return generator.random()
+
+        def crop(self):
+            return generator.random()
+
+        def __getitem__(self, index):
+            return np.array([self.noise(), self.crop(), toy.MODULE_GENERATOR.random()])
+
+    def draws(dataset, workers):
+        return torch.cat(list(SafeDataLoader(dataset, seed=1, num_workers=workers))).tolist()
+
+    assert draws(Local(), 0) == draws(Local(), 2) == draws(portable(Local()), 2)
+
+
+def test_a_generator_beside_a_seed_changes_the_order_and_keeps_it_repeatable():
+    def order(seed, own, epoch=0):
+        generator = torch.Generator().manual_seed(own)
+        loader = SafeDataLoader(range(20), 20, True, seed=seed, generator=generator)
+        list(loader)
+        loader.set_epoch(epoch)
+        return tuple(next(iter(loader)).tolist())
+
+    assert len({order(1, 1), order(1, 1), order(2, 1), order(1, 2), order(1, 1, epoch=1)}) == 4
 
 
 def test_every_draw_differs_between_rows_epochs_seeds_and_generators():

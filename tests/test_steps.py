@@ -254,10 +254,13 @@ def test_an_iterable_dataset_is_not_read_for_dependencies_and_keeps_its_own_coun
         assert result(step) == 0
 
 
-@pytest.mark.parametrize("closed", [False, True])
-def test_a_result_with_a_file_open_for_writing_is_not_cached(tmp_path, closed):
+@pytest.mark.parametrize(("closed", "streamed"), [(False, False), (True, False), (False, True)])
+def test_a_result_with_a_file_open_for_writing_is_not_cached(tmp_path, closed, streamed):
     class Writes(SafeLoaderStep):
         def run(self):
+            return map(self.write, [1]) if streamed else self.write()
+
+        def write(self, *_):
             log = open(tmp_path / "log.txt", "w")
             print("precious", file=log, flush=True)
             if closed:
@@ -365,6 +368,17 @@ def test_what_never_goes_to_a_worker_is_not_refused():
         assert result(WithLazy(model=(i for i in ()), num_workers=1, **common))[1] == 1
     with pytest.warns(SafeLoaderWarning, match=r"model\.data_source\.rows"):
         WithLazy(model=torch.utils.data.SequentialSampler(unpicklable()), num_workers=1, **common)
+
+
+def test_each_built_loader_is_judged_by_its_own_count():
+    class Two(SafeLoaderStep):
+        def run(self, a, b): ...
+
+    loaders = {"a": SafeDataLoader(range(2), num_workers=1), "step_unique_id_override": "two"}
+    with pytest.warns(SafeLoaderWarning, match=r"b\.dataset\.rows"):
+        Two(b=SafeDataLoader(unpicklable(), num_workers=0), **loaders)
+    with pytest.raises(UnpicklableError, match=r"b\.dataset\.rows"):
+        Two(b=SafeDataLoader(unpicklable(), num_workers=1), **loaders)
 
 
 BAD_STEPS = """

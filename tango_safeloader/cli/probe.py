@@ -17,7 +17,7 @@ def probe(dataset: Any) -> tuple[bool, str]:
     """Whether all is well, and what was seen."""
     streams = isinstance(dataset, IterableDataset)
     items = []
-    for where, workers in (("a worker", 1), ("the main process", 0)):
+    for where, workers in (("the main process", 0), ("a safe loader's worker", 1)):
         try:
             loader = SafeDataLoader(
                 dataset, None, num_workers=workers, collate_fn=_unchanged, seed=0, timeout=_TIMEOUT
@@ -26,9 +26,11 @@ def probe(dataset: Any) -> tuple[bool, str]:
         except StopIteration:
             return True, "It has no items."
         except Exception as error:
+            if not workers and isinstance(error, KeyError) and error.args == (0,):
+                return True, "It was not tried, as 0 is not one of its keys."
             return False, f"Reading its first item in {where} fails: {error}"
     if _same(*items):
-        return True, "A worker's first item equals the main process's."
+        return True, "A safe loader's worker gives a first item that equals the main process's."
     if streams:
         return True, "A worker's first item differs, as an IterableDataset's may."
     return False, "A worker's first item differs from the main process's."

@@ -66,6 +66,8 @@ def profile(
             counts = _counts(workers)
             if source.lower().endswith(_CONFIG_ENDINGS):
                 title, options = _from_config(read_steps(source, **config), step)
+            elif step is not None:
+                raise InputError("--step needs a config, not a data file.")
             else:
                 dataset = HDF5Dataset(source, list(fields) or _main_fields(expand_paths(source)[0]))
                 title, options = (
@@ -76,7 +78,7 @@ def profile(
             results = _run(
                 lambda n: SafeDataLoader(**{**options, "num_workers": n}), counts, seconds
             )
-    except (SafeLoaderError, OSError) as error:
+    except (SafeLoaderError, OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     fastest = max(result.samples_per_second for result in results)
     best = next(r for r in results if r.samples_per_second >= _CLOSE_ENOUGH * fastest)

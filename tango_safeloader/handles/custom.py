@@ -86,13 +86,13 @@ def _as_path(value: Any) -> str | None:
 
 
 def _refuse_write_mode(opener: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    try:
-        names = [] if opener is h5py.File else list(inspect.signature(opener).parameters)
-    except (TypeError, ValueError):
-        names = []
-    if not names or names[0] in ("self", "args"):  # Written in C: assume open()'s order.
-        names = ["file", "mode"]
-    mode = kwargs.get("mode", dict(zip(names, args, strict=False)).get("mode"))
+    mode = kwargs.get("mode", args[1] if len(args) > 1 else None)  # open()'s order, as C has it.
+    if opener is not h5py.File:  # Its order is that, and a signature is slow to find.
+        with suppress(TypeError, ValueError):
+            bound = inspect.signature(opener).bind_partial(*args, **kwargs)
+            bound.apply_defaults()  # np.memmap's default is "r+".
+            if next(iter(bound.arguments), "args") not in ("self", "args"):
+                mode = kwargs.get("mode", bound.arguments.get("mode"))
     if isinstance(mode, str) and _WRITE_MODE.fullmatch(mode):
         target = f" {args[0]}" if args else ""
         raise InputError(
@@ -102,8 +102,11 @@ def _refuse_write_mode(opener: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _call(recipe: Recipe) -> Any:
-    opener, args, kwargs = recipe.parts
-    return opener(*args, **kwargs)
+    opener, args, kwargs, *assigned = recipe.parts
+    real = opener(*args, **kwargs)
+    for name, value in dict(*assigned).items():
+        setattr(real, name, value)
+    return real
 
 
 KINDS = [Kind("call", open=_call, shared=True)]

@@ -5,8 +5,10 @@ open on any ``isinstance``, and cannot let go of an evicted file.
 """
 
 import copy
+import io
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from types import ModuleType
@@ -72,6 +74,12 @@ class Proxy:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(_real(self), name, value)
+        slot = self._proxy_slot
+        if slot.recipe.kind == "call":  # So that each process's object gets it too.
+            parts = slot.recipe.parts
+            slot.recipe = replace(
+                slot.recipe, parts=(*parts[:3], dict(*parts[3:], **{name: value}))
+            )
 
     def __delattr__(self, name: str) -> None:
         delattr(_real(self), name)
@@ -151,6 +159,10 @@ def recipe_of(obj: Any) -> Recipe | None:
     slot = obj._proxy_slot
     if slot.real is not None and not slot.kind.shared and (moved := recipe_of(slot.real)):
         return moved
+    if issubclass(type(slot.real), io.IOBase):  # From lazy(), and perhaps read from since.
+        with suppress(Refusal):
+            if moved := recipe_of(slot.real):
+                return moved
     try:
         if slot.kind.refresh:
             slot.recipe = slot.kind.refresh(slot.recipe)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset
 
+from tango_safeloader.pickling.portable import without_portable
+
 
 class ColumnarDataset(Dataset[Any], ABC):
     @abstractmethod
@@ -28,7 +30,7 @@ class ColumnarDataset(Dataset[Any], ABC):
 def columnar_source(dataset: Any) -> tuple[ColumnarDataset, np.ndarray | None] | None:
     """The columnar dataset beneath any ``Subset``s, and the row there of each index."""
     rows = None
-    while type(dataset) is Subset:
+    while type(dataset := without_portable(dataset)) is Subset:
         indices = np.asarray(dataset.indices)
         if indices.dtype.kind not in "iu" or indices.ndim != 1:
             return None

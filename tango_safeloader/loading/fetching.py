@@ -41,7 +41,10 @@ class Fetcher:
     def _fetch_items(self, key: int | None, indices: Any) -> Any:
         if self._streams is not None and key is not None:
             self._streams.seed(key)
-        return self._stock.fetch(indices)
+        try:
+            return self._stock.fetch(indices)
+        except StopIteration as error:  # It would end the epoch early, in silence.
+            raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import traceback
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +19,8 @@ from tango_safeloader.loading.duplicates import DuplicateWatch
 from tango_safeloader.loading.fetching import Fetcher
 from tango_safeloader.loading.tasks import PrivateStream, Tasks
 from tango_safeloader.workers.channels import Results
+
+_GRACE_SECONDS = 3  # For all workers together. torch allows five for each in turn.
 
 _profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 
@@ -62,6 +65,7 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         # torch's __del__ expects these even when starting fails.
         self._workers, self._shutdown, self._owner = [], True, os.getpid()
         self._results: Results | None = None
+        self._has_raised = False
         self._ended_by: BaseException | None = None
         streamed = not isinstance(settings._index_sampler, Tasks)
         self._watch = DuplicateWatch(settings) if streamed and settings.num_workers > 1 else None
@@ -87,6 +91,7 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
                 self._watch.conclude()
             raise
         except BaseException as error:
+            self._has_raised = True
             failure = self._results.failure if self._results else None
             if failure or not isinstance(error, Exception):
                 self._ended_by = failure or WorkerError("This epoch was interrupted.")
@@ -95,6 +100,9 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             traceback.clear_frames(error.__traceback__)
             if failure:
                 raise copy.copy(failure) from None
+            if self._results and str(error).startswith("DataLoader timed out"):
+                late = self._results.links[self._task_info[self._rcvd_idx][0]]
+                raise WorkerError(f"{error}. {late.whereabouts()}") from None
             raise
         if self._watch:
             self._watch.see(batch)
@@ -102,7 +110,8 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
 
     def restart(self, settings: Any) -> bool:
         """Begin an epoch with the same workers, if all of them are still well."""
-        if self._shutdown or not all(worker.is_alive() for worker in self._workers):
+        # After an error, a worker may be stuck, or be without what its worker_init_fn sets up.
+        if self._shutdown or self._has_raised or not all(w.is_alive() for w in self._workers):
             return False
         self._index_sampler = settings._index_sampler
         try:
@@ -114,7 +123,7 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         return True
 
     def kill(self) -> None:
-        """End the workers now. torch would wait five seconds for each."""
+        """End the workers now, whatever they are doing."""
         for worker in self._workers:
             worker.kill()
         self._workers_status = [False] * len(self._workers)
@@ -124,6 +133,9 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         if self._shutdown or os.getpid() != self._owner:
             return
         try:
+            if self._results is not None and not sys.is_finalizing():
+                self._workers_done_event.set()
+                self._results.dismiss(_GRACE_SECONDS)
             super()._shutdown_workers()
         finally:
             # Free the descriptors now, as the user may keep the iterator.

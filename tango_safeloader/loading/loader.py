@@ -226,7 +226,9 @@ def _choose_sampler(options: dict[str, Any], seed: int | None) -> None:
         if rank == 0:
             log = logger if cli_logger.disabled or not cli_logger.handlers else cli_logger
             log.info("Splitting %d rows among %d ranks", len(dataset), world_size)
-    elif shuffle and options["generator"] is None:
+    elif shuffle and (seed is not None or options["generator"] is None):
+        if options["generator"] is not None:
+            seed = derive(seed, options["generator"].initial_seed())
         options.update(sampler=Shuffle(dataset, seed), shuffle=None)
 
 

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import threading
 import types
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -14,12 +15,14 @@ import numpy as np
 import torch
 import xxhash
 
+from tango_safeloader.errors import SafeLoaderWarning
 from tango_safeloader.pickling import paths
 from tango_safeloader.pickling.payload import GLOBAL_GENERATORS
+from tango_safeloader.pickling.portable import without_portable
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LOW_32 = (1 << 32) - 1
-_PATIENCE = 10  # Seconds. A dataset may itself be waiting for another thread's loader.
+_PATIENCE = 60  # Seconds. A dataset may itself be waiting for another thread's loader.
 
 
 def derive(*parts: Any) -> int:
@@ -56,6 +59,13 @@ class Streams:
         """Call ``function``, and leave every generator as it was."""
         lock = _turn
         locked = lock.acquire(timeout=_PATIENCE)
+        if not locked:
+            warnings.warn(
+                f"A seeded loader in another thread has spent {_PATIENCE} s on one batch. This one "
+                "goes on, so their random draws will mix. Give either of them workers.",
+                SafeLoaderWarning,
+                stacklevel=2,
+            )
         states = self.save()
         try:
             return function(*args)
@@ -192,10 +202,27 @@ def _worth_following(obj: Any) -> Iterator[tuple[tuple[paths.Step, ...], Any]]:
     cls = type(obj)
     if issubclass(cls, _GENERATORS) or (issubclass(cls, type) and _is_library(obj.__module__)):
         return
-    skip_globals = cls is types.FunctionType and _is_library(obj.__globals__.get("__name__"))
-    for step, child in paths.members(obj):
-        if not (skip_globals and step[0] is paths.GLOBAL):
-            yield (step,), child
+    members = list(paths.members(obj))
+    if cls is types.FunctionType:
+        members = [
+            m for m in members if m[0][0] is not paths.GLOBAL or not _is_library(obj.__module__)
+        ]
+        members += _in_own_modules(obj.__code__, members)
+    elif cls not in paths.CONTAINERS:
+        # In one order, as a worker's copy of a class or an object may have another.
+        members.sort(key=lambda member: repr(member[0]))
+    yield from (((step,), without_portable(child)) for step, child in members)
+
+
+def _in_own_modules(code: types.CodeType, members: list[tuple[paths.Step, Any]]) -> list[Any]:
+    """What a function reaches as ``module.name``, in the user's own modules."""
+    modules = [m for _, m in members if type(m) is types.ModuleType and not _is_library(m.__name__)]
+    return [
+        ((paths.ATTRIBUTE, f"{module.__name__}.{name}"), vars(module)[name])
+        for module in modules
+        for name in code.co_names
+        if name in vars(module)
+    ]
 
 
 @cache

@@ -29,6 +29,10 @@ def portable(dataset: T) -> T:
     return type(f"Portable{type(dataset).__name__}", bases, {"__slots__": ()})(plain._proxy_slot)
 
 
+def without_portable(obj: Any) -> Any:
+    return obj.__wrapped__ if issubclass(type(obj), _Portable) else obj
+
+
 class _Portable(Proxy, CustomDetHash):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return reduction(Recipe("portable.pickled", parts=(_dumps(self.__wrapped__),)))

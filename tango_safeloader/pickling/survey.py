@@ -1,6 +1,7 @@
 """A dry run of pickling and unpickling that goes on past each failure, and changes nothing."""
 
 import io
+import mmap
 import pickle
 import types
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import torch
 from tango_safeloader.errors import Refusal
 from tango_safeloader.handles import table
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.pickling import paths
+from tango_safeloader.pickling import paths, tensors
 from tango_safeloader.pickling.paths import Place, Step
 from tango_safeloader.pickling.payload import (
     LARGE,
@@ -49,7 +50,9 @@ class Survey(PayloadPickler):
         try:
             with starting_a_process():
                 self.dump(self.root)
-            _Rehearsal(self).load()
+            failures = _Rehearsal(self, faithful=False).failures()
+            # The stand-ins for large data may be to blame, so only now is it worth a copy.
+            self.failures |= failures and _Rehearsal(self, faithful=True).failures()
         except Exception as error:
             if not _is_too_deep(error):
                 self.failures.setdefault(id(self.root), LoadFailure(error))
@@ -70,8 +73,14 @@ class Survey(PayloadPickler):
             return _Broken, ()
         if type(reduced) is not tuple:
             return reduced
-        if _must_not_be_copied(obj, self.recipes):
-            return *self.attach(obj), reduced[1:5], None, None, _ignore  # Its parts still load.
+        if (stand_in := _stand_in(obj, self.recipes)) is not None:
+            return (
+                *self.attach(stand_in),
+                reduced[1:5],
+                None,
+                None,
+                _ignore,
+            )  # Its parts still load.
         build, args, *rest = reduced
         state = (id(obj), *rest) if any(part is not None for part in rest) else None
         return _build, (id(obj), build, args), state, None, None, _fill
@@ -172,13 +181,13 @@ def _piece(obj: Any, index: int) -> tuple[Step, ...]:
     return ((f"list({template})" if index in (3, 4) else template, index),)
 
 
-def _must_not_be_copied(obj: Any, recipes: dict[int, Recipe]) -> bool:
+def _stand_in(obj: Any, recipes: dict[int, Recipe]) -> Any:
     """Loading a class in its own process rewrites it, and a copy's ``__del__`` may delete files."""
     cls = type(obj)
+    if cls is types.FunctionType or issubclass(cls, type):
+        return obj
     finalized = type(getattr(cls, "__del__", None)) is types.FunctionType
-    return (
-        cls is types.FunctionType or issubclass(cls, type) or (finalized and id(obj) not in recipes)
-    )
+    return _Broken(cls) if finalized and id(obj) not in recipes else None
 
 
 def _is_too_deep(error: BaseException) -> bool:
@@ -186,7 +195,14 @@ def _is_too_deep(error: BaseException) -> bool:
 
 
 class _Broken:
-    """Takes the place of an object that failed."""
+    """Takes the place of an object that was not rebuilt. Errors that name it are not reported."""
+
+    def __init__(self, cls: type = object) -> None:
+        self._cls = cls
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._cls
 
 
 def _build(key: int, build: Any, args: tuple[Any, ...]) -> Any:
@@ -219,10 +235,24 @@ def _fill(obj: Any, parts: tuple[Any, ...]) -> None:
 
 
 class _Rehearsal(AttachmentUnpickler):
-    def __init__(self, survey: Survey) -> None:
-        buffers = [buffer.toreadonly() for buffer in survey.buffers]
-        super().__init__(survey._stream.getvalue(), buffers, survey.attachments)
-        self._failures = survey.failures
+    """Large data is read-only or all zeros, or if ``faithful`` a copy: never the user's to change."""
+
+    def __init__(self, survey: Survey, faithful: bool) -> None:
+        def harmless(obj: Any) -> Any:
+            if type(obj) is torch.UntypedStorage and obj.nbytes():
+                return (
+                    obj.clone() if faithful else tensors.storage_over(mmap.mmap(-1, obj.nbytes()))
+                )
+            return obj.copy("K") if faithful and type(obj) is np.ndarray else obj
+
+        buffers = [bytearray(b) if faithful else b.toreadonly() for b in survey.buffers]
+        attachments = list(map(harmless, survey.attachments))
+        super().__init__(survey._stream.getvalue(), buffers, attachments)
+        self._failures: dict[int, BaseException] = {}
+
+    def failures(self) -> dict[int, BaseException]:
+        self.load()
+        return self._failures
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -232,9 +262,7 @@ class _Rehearsal(AttachmentUnpickler):
             try:
                 return found(*args)
             except Exception as error:
-                # Not the object's own fault: a part failed, or we lent it memory to read only.
-                ours = "_Broken" in str(error) or "read-only" in str(error)
-                if not ours and type(args[0]) is not _Broken:
+                if "_Broken" not in str(error) and type(args[0]) is not _Broken:
                     key = args[0] if found is _build else args[1][0]
                     failures.setdefault(key, LoadFailure(error.with_traceback(None)))
                 return _Broken()

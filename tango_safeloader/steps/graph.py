@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tango.common import Params
+from tango.common.dataset_dict import DatasetDictBase
 from tango.common.util import import_extra_module
+from tango.integrations.torch import TorchEvalStep, TorchTrainStep
 from tango.settings import TangoGlobalSettings
 from tango.step import Step, StepIndexer
 from tango.step_graph import StepGraph
 
 from tango_safeloader.errors import InputError
+from tango_safeloader.loading.options import refuse_unknown
 from tango_safeloader.steps.arguments import is_pending
 from tango_safeloader.steps.base import with_defaults
 from tango_safeloader.steps.hdf5_step import HDF5Step
@@ -63,6 +66,8 @@ def read_config(
             )
             arguments = with_defaults(type(step), step.kwargs)
             found.arguments = {key: _opened(value) for key, value in arguments.items()}
+            if isinstance(step, (TorchTrainStep, TorchEvalStep)):
+                _check_splits(found.arguments)
             found.keys = step._step_keys(step.kwargs) if isinstance(step, SafeLoaderStep) else None
         except Exception as error:
             step, found.error = _Unreadable(step_name=name), str(error) or repr(error)
@@ -77,4 +82,13 @@ def _opened(value: Any) -> Any:
     if type(step) is not HDF5Step or is_pending(step.kwargs):
         return value
     splits = step.run(**step.kwargs)  # It only opens the files.
-    return splits if step is value else splits[value.key]
+    if step is value:
+        return splits
+    refuse_unknown([value.key], splits, "split")
+    return splits[value.key]
+
+
+def _check_splits(arguments: dict[str, Any]) -> None:
+    if isinstance(splits := arguments.get("dataset_dict"), DatasetDictBase):
+        named = (value for key, value in arguments.items() if key.endswith("_split"))
+        refuse_unknown([name for name in named if isinstance(name, str)], splits, "split")

@@ -3,7 +3,6 @@
 import json
 import os
 import posixpath
-import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from tango_safeloader.loading import components
 from tango_safeloader.loading.options import Raw, integer, located
 from tango_safeloader.steps.arguments import is_pending
 from tango_safeloader.steps.base import CheckedStep, with_defaults
+from tango_safeloader.steps.code_identity import code_identity
 from tango_safeloader.steps.digests import content_digests, stat_digest
 from tango_safeloader.steps.splits import Source, divide, read_splits
 
@@ -120,23 +120,7 @@ def _identity_of(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _transform_identity(transform: Any) -> Any:
-    """Tango knows a function only by its name, which all lambdas share."""
-    if type(transform) is types.FunctionType and "<" in transform.__qualname__:
-        captured = [
-            _transform_identity(cell.cell_contents)
-            for cell in transform.__closure__ or ()
-            if cell.cell_contents is not transform
-        ]
-        return _code_identity(transform.__code__), transform.__defaults__, captured
     if components.is_spec(transform) and not is_pending(transform):
-        return json.dumps(
-            {"type": transform} if isinstance(transform, str) else transform,
-            sort_keys=True,
-            default=repr,
-        )
-    return transform
-
-
-def _code_identity(code: types.CodeType) -> str:
-    constants = [_code_identity(c) if type(c) is types.CodeType else c for c in code.co_consts]
-    return repr((code.co_code, code.co_names, constants))
+        spec = {"type": transform} if isinstance(transform, str) else transform
+        return json.dumps(spec, sort_keys=True, default=repr)
+    return code_identity(transform)

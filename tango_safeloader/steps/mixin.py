@@ -4,11 +4,12 @@ import functools
 import inspect
 import numbers
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
 from tango.format import Format
+from tango.integrations.torch import TorchFormat
 from tango.step import FunctionalStep, Step
 
 from tango_safeloader.errors import (
@@ -110,13 +111,14 @@ class SafeLoaderStep(CheckedStep[T]):
         kwargs = {name: bind_loaders(value, name, defaults) for name, value in kwargs.items()}
         with running(defaults):
             result = run(**kwargs)
-        if inspect.isgenerator(result):
+        self._cacheable(result)
+        # Tango's cache reads any iterator to its end, except in torch's format.
+        drained = self.cache_results and not isinstance(self.format, TorchFormat)
+        if inspect.isgenerator(result) or (drained and issubclass(type(result), Iterator)):
             return self._continue_safely(result, defaults)
-        return self._cacheable(result)
+        return result
 
-    def _continue_safely(
-        self, items: Generator[Any, Any, Any], defaults: StepDefaults
-    ) -> Iterator[Any]:
+    def _continue_safely(self, items: Any, defaults: StepDefaults) -> Iterator[Any]:
         """A generator's body runs after ``run()`` has returned, perhaps within another step."""
         try:
             while True:
@@ -128,7 +130,8 @@ class SafeLoaderStep(CheckedStep[T]):
                         return
                 yield self._cacheable(item)
         finally:
-            items.close()
+            if inspect.isgenerator(items):
+                items.close()
 
     def _defaults_for(self, kwargs: Mapping[str, Any]) -> StepDefaults:
         with located(f'step "{self.name}"'):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,7 @@ def read_splits(path: Any, splits: Any) -> tuple[dict[str, Source], dict[str, fl
     sources, fractions = {}, {}
     for name, value in splits.items():
         with located(f"split {name!r}" if value else None):
-            if _is_number(value):
+            if _is_number(value) and (value != "1" or len(splits) == 1):
                 fractions[name], value = number("a fraction", value, "above 0", 1e-300), {}
             sources[name] = _source(path, value)
     if fractions and len(fractions) < len(sources):
@@ -52,12 +53,10 @@ def divide(rows: int, fractions: Mapping[str, float], seed: int) -> dict[str, np
 
 
 def _is_number(value: Any) -> bool:
-    try:
-        return type(value) in (int, float) or (
-            isinstance(value, str) and "." in value and float(value) >= 0
-        )
-    except ValueError:
-        return False
+    """Also as text, except for whole numbers other than 1, which can only be groups' names."""
+    if isinstance(value, str):
+        return bool(re.fullmatch(r"1|-?\d*\.\d+", value.strip()))
+    return type(value) in (int, float)
 
 
 def _source(path: Any, value: Any) -> Source:

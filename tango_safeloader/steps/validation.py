@@ -62,8 +62,8 @@ class Plan:
 
     def reports(self) -> dict[str, Report]:
         busy = [loader for loader in self.loaders if loader.num_workers]
-        stock = bool(busy) and all(loader.start_method is None for loader in busy)
-        survey = StockSurvey if stock else Survey
+        ours = any(loader.start_method for loader in busy or self.loaders or self.implied)
+        survey = Survey if ours else StockSurvey
         return {path: report_on(survey(obj), path) for path, obj in self.objects.items()}
 
     def verdict(self, reports: Mapping[str, Report]) -> tuple[list[Problem], list[Problem]]:
@@ -93,7 +93,7 @@ def plan_step(arguments: Mapping[str, Any], keys: StepKeys | None) -> Plan:
                 plan.pending.append(path)
             else:
                 plan.objects[path] = obj
-    plan.sent = {path for path, obj in plan.objects.items() if _is_sent(obj, plan, keys)}
+    plan.sent = {path for path, obj in plan.objects.items() if _is_sent(path, obj, plan, keys)}
     return plan
 
 
@@ -187,15 +187,18 @@ def _data_in(name: str, value: Any, arguments: Mapping[str, Any]) -> Iterator[tu
             yield path, leaf
 
 
-def _is_sent(obj: Any, plan: Plan, keys: StepKeys | None) -> bool:
-    if issubclass(type(obj), torch.utils.data.Sampler):
+def _is_sent(path: str, obj: Any, plan: Plan, keys: StepKeys | None) -> bool:
+    cls = class_of(obj)
+    loadable = hasattr(cls, "__getitem__") or issubclass(cls, Dataset) or callable(obj)
+    if issubclass(cls, torch.utils.data.Sampler) or not loadable:
         return False  # Samplers run in the parent.
+    owners = [loader for loader in plan.loaders if path.startswith(f"{loader.path}.")]
     if plan.ranks > 1 and keys is not None:
         return True
-    streams = issubclass(class_of(obj), IterableDataset)
+    streams = issubclass(cls, IterableDataset)
     return any(
         loader.num_workers
         and loader.start_method != "fork"
         and not (streams and loader.source != "the loader")
-        for loader in plan.loaders or plan.implied
+        for loader in owners or plan.loaders or plan.implied
     )

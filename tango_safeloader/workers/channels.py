@@ -20,7 +20,7 @@ from typing import Any
 
 from tango_safeloader.errors import WorkerError
 from tango_safeloader.workers import relay
-from tango_safeloader.workers.shelf import Shelf
+from tango_safeloader.workers.shelf import TRACE_SIGNAL, Shelf
 from tango_safeloader.workers.shipment import Shipment
 from tango_safeloader.workers.transfer import Codec
 from tango_safeloader.workers.wire import Selector, Topic, Wire
@@ -108,6 +108,14 @@ class Link:
             self.wire.close()
             self.shelf.close()
 
+    def whereabouts(self) -> str:
+        """Where a worker that is late has got to."""
+        if TRACE_SIGNAL is not None and self.process.pid and self.process.is_alive():
+            os.kill(self.process.pid, TRACE_SIGNAL)
+            time.sleep(0.2)
+        trace = self.shelf.crash_trace().rpartition("Stack (most recent call first):")[2]
+        return f"Worker {self.worker_id} is still busy{', innermost call first:' if trace else '.'}{trace}"
+
     def obituary(self) -> WorkerError:
         self.process.join(timeout=2)
         code = self.process.exitcode
@@ -157,6 +165,15 @@ class Results:
 
     def cancel_join_thread(self) -> None:
         pass
+
+    def dismiss(self, seconds: float) -> None:
+        """Ask all the workers to end, and kill those that have not in time."""
+        deadline = time.monotonic() + seconds
+        for link in self.links:
+            link.put(None)
+        for link in self.links:
+            link.process.join(max(0, deadline - time.monotonic()))
+            link.process.kill()
 
     def close(self) -> None:
         self._bell.close()

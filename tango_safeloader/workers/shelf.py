@@ -7,6 +7,7 @@ or lends a large batch where it lies and frees the slot once the user has droppe
 
 import faulthandler
 import os
+import signal
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +16,9 @@ from typing import Any
 import numpy as np
 
 from tango_safeloader.workers.segment import Segment, in_memory
+
+TRACE_SIGNAL = getattr(signal, "SIGURG", None)
+"""Asks a worker for its traceback. One that is still starting ignores this signal."""
 
 _TRACE_START, _SLOTS_START = 64, 1 << 16
 ALIGNMENT = _SLOT_HEADER = 64
@@ -44,6 +48,8 @@ class Shelf:
         os.lseek(self._segment.fd, _TRACE_START, os.SEEK_SET)
         faulthandler.disable()  # So that enabling takes the signals back from torch.
         faulthandler.enable(self._segment.fd, all_threads=False)
+        if TRACE_SIGNAL is not None:
+            faulthandler.register(TRACE_SIGNAL, self._segment.fd, all_threads=False)
 
     def crash_trace(self) -> str:
         text = bytes(self._view[_TRACE_START:_SLOTS_START]).rstrip(b"\0").decode(errors="replace")
