@@ -4,6 +4,8 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 ECOSYSTEM := .venv-ecosystem
 export PATH := $(BIN):$(PATH)
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-ecosystem matrix lint bench clean
 

@@ -10,6 +10,10 @@ import pytest
 from harness import Project
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The leak checks collect often, and need not look at the libraries each time.
+
+
 @pytest.fixture(autouse=True)
 def private_settings(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))

@@ -216,6 +216,7 @@ def test_an_epoch_is_abandoned_200_times():
             assert batch[0, -1] == index
             if index == 3:
                 break
+    del batch
     assert psutil.Process().num_fds() <= before
     assert not multiprocessing.active_children()
 

@@ -142,8 +142,9 @@ class SafeDataLoader(DataLoader):
 
     def _choose_workers(self, options: dict[str, Any], step: str | None) -> None:
         context, method = options["multiprocessing_context"], options.pop("start_method")
-        if isinstance(context, SafeContext):
-            context, method = None, context.get_start_method()
+        if isinstance(context, SafeContext):  # Made anew, so that its errors name this step.
+            method = context.get_start_method()
+            context = None
         self._context: Any = context or SafeContext(method or "auto", step)
         self.start_method = None if context else resolve_start_method(method or "auto")
         count = options["num_workers"] or 0

@@ -12,7 +12,7 @@ import torch
 from tango.common.det_hash import CustomDetHash
 
 from tango_safeloader.handles import table
-from tango_safeloader.handles.proxy import Proxy, proxy_for, reduction
+from tango_safeloader.handles.proxy import Proxy, is_proxy, proxy_for, reduction
 from tango_safeloader.handles.recipe import Recipe, bound_for_process
 from tango_safeloader.pickling.checker import check
 from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
@@ -30,7 +30,8 @@ def portable(dataset: T) -> T:
 
 
 def without_portable(obj: Any) -> Any:
-    return obj.__wrapped__ if issubclass(type(obj), _Portable) else obj
+    is_portable = is_proxy(obj) and obj._proxy_slot.recipe.kind == "portable"
+    return obj.__wrapped__ if is_portable else obj
 
 
 class _Portable(Proxy, CustomDetHash):

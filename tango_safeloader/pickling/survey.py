@@ -235,7 +235,7 @@ def _fill(obj: Any, parts: tuple[Any, ...]) -> None:
 
 
 class _Rehearsal(AttachmentUnpickler):
-    """Large data is read-only or all zeros, or if ``faithful`` a copy: never the user's to change."""
+    """Large data is read-only or all zeros, or if ``faithful`` a copy. The user's cannot change."""
 
     def __init__(self, survey: Survey, faithful: bool) -> None:
         def harmless(obj: Any) -> Any:

@@ -114,7 +114,8 @@ class Link:
             os.kill(self.process.pid, TRACE_SIGNAL)
             time.sleep(0.2)
         trace = self.shelf.crash_trace().rpartition("Stack (most recent call first):")[2]
-        return f"Worker {self.worker_id} is still busy{', innermost call first:' if trace else '.'}{trace}"
+        where = f", innermost call first:{trace}" if trace else "."
+        return f"Worker {self.worker_id} is still busy{where}"
 
     def obituary(self) -> WorkerError:
         self.process.join(timeout=2)
