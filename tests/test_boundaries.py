@@ -1,5 +1,6 @@
 """Level 1: stock steps and loaders, with nothing but `-i tango_safeloader`."""
 
+import h5py
 import pytest
 import torch
 from harness import free_port, ref
@@ -135,8 +136,6 @@ def test_distributed_ranks_and_their_workers(project):
 
 
 def test_an_argument_is_hashed_and_its_id_follows_the_file(project, rows_file):
-    import h5py
-
     config = project.config(first={"type": "first_row", "rows": {"path": "rows.h5"}})
     arguments = (config, "-i", "steps", "-w", "space")
     assert FAILURE in project.tango(*arguments, package=False, fails=True)

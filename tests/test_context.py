@@ -6,6 +6,7 @@ import warnings
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import torch
 import toy
@@ -171,6 +172,18 @@ def test_what_was_done_to_a_lazy_proxy_reaches_the_worker(tmp_path):
     lines.close(), database.close()
     with pytest.raises(ValueError, match="mode 'r\\+'"):
         lazy(np.memmap, table)
+
+
+@linux
+def test_a_worker_opens_each_file_once(rows_file):
+    with h5py.File(rows_file) as file:
+        handles = [file, file["x"], file["y"].attrs, file["/"], lazy(h5py.File, rows_file)]
+
+        def open_files():
+            assert list(map(len, handles)) == [2, 40, 0, 2, 2]
+            return [entry.path for entry in psutil.Process().open_files()].count(str(rows_file))
+
+        assert in_worker(open_files) == 1
 
 
 def test_a_plain_loader_and_a_plain_process_take_the_context(rows_file):

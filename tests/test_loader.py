@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -183,8 +184,6 @@ def test_block_shuffle_gives_ranks_equal_shares_of_whole_blocks():
 
 
 def test_block_shuffle_follows_the_chunks_and_the_loaders_seed(tmp_path):
-    import h5py
-
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=np.arange(64), chunks=(16,), compression="gzip")
     dataset = HDF5Dataset(tmp_path / "a.h5", "x")
@@ -197,3 +196,14 @@ def test_block_shuffle_follows_the_chunks_and_the_loaders_seed(tmp_path):
 
     assert all(len({row // 16 for row in batch}) == 1 for batch in batches(1))
     assert batches(1) == batches(1) != batches(2)
+
+
+def test_a_layout_that_makes_shuffling_slow_draws_one_warning(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (4096, 1024), "uint8", chunks=(256, 1024), compression="gzip")
+    dataset = HDF5Dataset(tmp_path / "a.h5", "x", cache_bytes=0)
+    shuffled, in_order = SafeDataLoader(dataset, shuffle=True), SafeDataLoader(dataset)
+    with pytest.warns(UserWarning, match="BlockShuffleSampler") as caught:
+        for loader in (shuffled, shuffled, in_order):
+            next(iter(loader))
+    assert len(caught) == 1

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import sys
 import threading
 import warnings
 
@@ -18,7 +19,14 @@ from tango.format import JsonFormat
 from tango.integrations.torch import DataCollator, DataLoader, TorchTrainStep
 from tango.workspaces import LocalWorkspace, MemoryWorkspace
 
-from tango_safeloader import SafeDataLoader, SafeLoaderStep, UnpicklableError, safeloader_step
+from tango_safeloader import (
+    HDF5Dataset,
+    SafeDataLoader,
+    SafeLoaderStep,
+    UnpicklableError,
+    lazy,
+    safeloader_step,
+)
 from tango_safeloader.errors import SafeLoaderWarning
 
 ENVIRONMENT = "TANGO_SAFELOADER_NUM_WORKERS"
@@ -343,6 +351,35 @@ class StreamingCollator(DataCollator):
 def test_mistakes_are_found_when_the_config_is_read(keys, message):
     with pytest.raises(ConfigurationError, match=f'(?s)^step "mine".*{message}'):
         build(mine={"type": "tests::lazy", "loader": {}, **keys})
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda step: lazy(h5py.File, "a.h5", "w"), "a.h5 with mode 'w'"),
+        (lambda step: HDF5Dataset("nowhere.h5", "x"), "no file .*nowhere.h5"),
+        (lambda step: step.dataloader(range(2), batchsize=2), "Did you mean 'batch_size'"),
+    ],
+)
+def test_bad_input_within_run_names_the_step(body, message):
+    with pytest.raises(ConfigurationError, match=f'^step "mine": .*{message}'):
+        result(Call(step_name="mine", body=body))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the fork server")
+def test_the_fork_server_starts_as_soon_as_a_step_is_known_to_need_it(project):
+    program = """
+        import psutil
+        from tango_safeloader import SafeLoaderStep
+
+        class Idle(SafeLoaderStep):
+            def run(self): ...
+
+        for count in (0, 1):
+            Idle(num_workers=count)
+            print(count, "workers:", len(psutil.Process().children()))
+    """
+    assert project.python(program).splitlines() == ["0 workers: 0", "1 workers: 1"]
 
 
 def test_a_bad_count_in_the_environment_is_named(monkeypatch):

@@ -61,7 +61,7 @@ class SafeLoaderStep(CheckedStep[T]):
         """A ``SafeDataLoader`` with this step's worker settings, and a seed of its own."""
         if self._defaults is None:  # run() was called directly.
             self._defaults = self._defaults_for(self.kwargs)
-        with running(self._defaults), located(f'step "{self.name}"'):
+        with running(self._defaults):
             refuse_unknown(options, KEYS, "loader option")
             return SafeDataLoader(dataset, **options)
 

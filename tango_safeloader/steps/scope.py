@@ -8,6 +8,7 @@ from typing import Any
 from tango.step import Step
 
 from tango_safeloader.loading.defaults import StepDefaults, lend
+from tango_safeloader.loading.options import located
 
 _STOCK_RUN = Step._run_with_work_dir
 
@@ -22,7 +23,7 @@ def running(defaults: StepDefaults) -> Iterator[None]:
         _running += 1
         Step._run_with_work_dir = _run_apart  # type: ignore[method-assign]
     try:
-        with lend(defaults):
+        with lend(defaults), located(f'step "{defaults.step}"'):
             yield
     finally:
         with _lock:
