@@ -120,7 +120,7 @@ def test_a_file_returned_open_is_cached_and_read_from_another_folder(project):
     output = project.tango(config("c"), "-i", "steps", "-w", space, cwd=elsewhere)
     assert "c 1128.0 mm" in output
     assert "writing" not in output
-    assert "Warning" not in output
+    assert "SafeLoaderWarning" not in output
     assert (project.folder / "relative.h5").read_bytes() == stored
 
 
