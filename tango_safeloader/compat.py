@@ -1,16 +1,34 @@
-"""The private parts of other libraries that this package leans on, checked once at import.
+"""What may be missing from another version or system.
 
-A release that drops one then fails here, by name, and not in the middle of an epoch.
+The private parts of other libraries that this package leans on are checked once, at import. A
+release that drops one then fails here, by name, and not in the middle of an epoch.
 """
 
 import importlib
+import inspect
+import os
 import pkgutil
 import platform
 import sys
 from importlib import metadata
 
-_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
+register_at_fork = getattr(os, "register_at_fork", lambda **hooks: None)  # Windows never forks.
 
+_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
+_ITERATOR_FIELDS = (
+    "_index_sampler",
+    "_num_yielded",
+    "_rcvd_idx",
+    "_shutdown",
+    "_task_info",
+    "_worker_pids_set",
+    "_worker_result_queue",
+    "_workers",
+    "_workers_done_event",
+    "_workers_status",
+)
+
+# "module:name" is found by that name, and "module:Class().name" is an attribute of instances.
 _PARTS = {
     "Python": [
         "copy:_reconstruct",
@@ -18,6 +36,8 @@ _PARTS = {
         "multiprocessing.context:set_spawning_popen",
         "multiprocessing.heap:Arena",
         "multiprocessing.process:BaseProcess._bootstrap",
+        "multiprocessing.process:BaseProcess()._popen",
+        "multiprocessing.process:BaseProcess()._target",
         "multiprocessing.reduction:ForkingPickler._extra_reducers",
         "multiprocessing.spawn:get_preparation_data",
         "random:_inst",
@@ -27,22 +47,33 @@ _PARTS = {
         f"{_ITERATOR}._next_data",
         f"{_ITERATOR}._reset",
         f"{_ITERATOR}._shutdown_workers",
+        *(f"{_ITERATOR}().{name}" for name in _ITERATOR_FIELDS),
         "torch.utils.data:_DatasetKind.create_fetcher",
         "torch.utils.data:DataLoader._index_sampler",
+        "torch.utils.data:DataLoader()._DataLoader__initialized",
+        "torch.utils.data:DataLoader()._iterator",
         "torch.utils.data._utils.collate:default_collate_fn_map",
         "torch.utils.data._utils.signal_handling:_remove_worker_pids",
         "torch.utils.data._utils.worker:ManagerWatchdog",
         "torch.utils.data.dataloader:_SingleProcessDataLoaderIter._next_data",
+        "torch.utils.data.dataloader:_SingleProcessDataLoaderIter()._dataset_fetcher",
         "torch.utils.data.datapipes.datapipe:_DataPipeSerializationWrapper",
     ],
     "ai2-tango": [
         "tango.common.from_params:infer_constructor_params",
         "tango.common.from_params:infer_method_params",
+        "tango.common.lazy:Lazy()._constructor",
+        "tango.common.lazy:Lazy()._constructor_extras",
+        "tango.common.lazy:Lazy()._params",
         "tango.integrations.torch:TorchTrainStep._train",
         "tango.step:Step._ordered_dependencies",
         "tango.step:Step._run_with_work_dir",
         "tango.step:Step._to_params",
         "tango.step:WithUnresolvedSteps",
+        "tango.step_graph:StepGraph._check_unsatisfiable_dependencies",
+        "tango.step_graph:StepGraph._find_step_dependencies",
+        "tango.step_graph:StepGraph._get_ordered_steps",
+        "tango.step_graph:StepGraph._replace_step_dependencies",
         "tango.step_info:EnvironmentMetadata",
     ],
 }
@@ -59,15 +90,23 @@ def _exists(part: str) -> bool:
     # A library that cannot be imported at all has a better error of its own.
     library = part.partition(":")[0].partition(".")[0]
     importlib.import_module(library)
+    name, _, field = part.partition("().")
     try:
-        pkgutil.resolve_name(part)
+        found = pkgutil.resolve_name(name)
     except AttributeError:
         return False
     except ModuleNotFoundError as error:
         if not (error.name and part.startswith(error.name)):
             raise
         return False
-    return True
+    return not field or _uses_field(found, field)
+
+
+def _uses_field(cls: type, field: str) -> bool:
+    """Whether a method names the attribute, since making an instance would start workers."""
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    methods = map(inspect.unwrap, filter(inspect.isfunction, members))
+    return any(field in method.__code__.co_names for method in filter(inspect.isfunction, methods))
 
 
 def _version(owner: str) -> str:

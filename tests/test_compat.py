@@ -11,6 +11,12 @@ del torch.utils.data.dataloader._MultiProcessingDataLoaderIter._shutdown_workers
 sys.modules["torch.utils.data._utils.signal_handling"] = None
 del tango.Step._run_with_work_dir
 
+class Renamed:
+    def __init__(self):
+        self._constructor = self._constructor_extras = self._arguments = None
+
+tango.common.lazy.Lazy = Renamed
+
 try:
     import tango_safeloader
 except ImportError as error:
@@ -29,5 +35,6 @@ def test_importing_names_every_missing_private_part_and_its_version():
         f"{torch} has no torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
         "._shutdown_workers",
         f"{torch} has no torch.utils.data._utils.signal_handling._remove_worker_pids",
+        f"{tango} has no tango.common.lazy.Lazy()._params",
         f"{tango} has no tango.step.Step._run_with_work_dir",
     ], done.stderr

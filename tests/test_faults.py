@@ -299,7 +299,7 @@ def test_nothing_of_ours_is_open_to_other_users():
             if "memfd:tango_safeloader" in target:
                 segments += 1
                 assert os.stat(entry.path).st_mode & 0o077 == 0
-    assert segments or not hasattr(os, "memfd_create")
+    assert segments
 
 
 @pytest.mark.parametrize("method", ["forkserver", "fork"])

@@ -17,6 +17,7 @@ from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader, m
 from tango_safeloader.errors import SafeLoaderWarning
 from tango_safeloader.hdf5 import arena
 from tango_safeloader.hdf5.ring import table_bytes
+from tango_safeloader.workers import segment
 
 pytestmark = [
     pytest.mark.skipif(not arena.can_share(), reason="needs anonymous shared files"),
@@ -127,7 +128,7 @@ def test_a_copy_by_plain_pickle_has_a_cache_of_its_own(tmp_path):
 def test_a_private_cache_where_memory_cannot_be_shared(tmp_path, monkeypatch):
     dataset = make(tmp_path, cache_bytes=400_000)
     with monkeypatch.context() as other_system:
-        other_system.delattr(os, "memfd_create")
+        other_system.setattr(segment, "in_memory", lambda: False)
         read_epoch(dataset)
     assert type(ring_of(dataset)._arena) is arena.PrivateArena and rows_decoded(dataset) > ROWS
 

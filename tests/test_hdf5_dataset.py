@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from tango.common.det_hash import det_hash
 
-from tango_safeloader import HDF5Dataset, SafeDataLoader, lazy
+from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader, lazy
 from tango_safeloader.errors import (
     HandleError,
     InputError,
@@ -23,6 +23,7 @@ from tango_safeloader.errors import (
     SafeLoaderWarning,
     UnpicklableError,
 )
+from tango_safeloader.handles.slots import file_bound
 from tango_safeloader.hdf5.paths import expand_paths, files_behind
 from tango_safeloader.hdf5.readers import MappedReader, Reader
 
@@ -297,6 +298,16 @@ def test_advice_is_given_only_where_shuffling_is_slow(tmp_path):
             assert part in text
 
 
+@pytest.mark.filterwarnings("error:Shuffled reads")
+def test_shuffling_more_files_than_stay_open_is_warned_of(tmp_path):
+    paths = [write(tmp_path / "a.h5")] * file_bound()
+    iter(SafeDataLoader(HDF5Dataset(paths, "labels"), shuffle=True))
+    dataset = HDF5Dataset([*paths, paths[0]], "labels")
+    iter(SafeDataLoader(dataset, sampler=BlockShuffleSampler(dataset)))
+    with pytest.warns(SafeLoaderWarning, match=f"{len(paths) + 1} HDF5 files will be slow"):
+        iter(SafeDataLoader(dataset, shuffle=True))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_thousands_of_files_under_a_low_descriptor_limit(tmp_path):
     with h5py.File(tmp_path / "model", "w") as file:
@@ -326,5 +337,5 @@ def test_thousands_of_files_under_a_low_descriptor_limit(tmp_path):
         assert list(numbers(each, num_workers=2)) == list(range(1000))
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stderr

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 
 from harness import ROOT
 
@@ -6,6 +7,7 @@ import tango_safeloader
 
 LAYERS = [
     ["compat", "errors", "machine"],
+    ["inputs"],
     ["handles"],
     ["pickling"],
     ["workers"],
@@ -16,22 +18,34 @@ LAYERS = [
 ]
 
 
-def test_imports_point_only_downwards():
-    level = {name: number for number, names in enumerate(LAYERS) for name in names}
-    package, upward = ROOT / "tango_safeloader", []
-    for path in package.rglob("*.py"):
-        own = level[path.relative_to(package).parts[0].removesuffix(".py")]
+def imports():
+    """For each module of the package, those that it imports, even within a function."""
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "tango_safeloader").rglob("*.py")
+    }
+    graph = {module: set() for module in modules}
+    for module, path in modules.items():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            names = []
-            if isinstance(node, ast.ImportFrom):
+            if isinstance(node, ast.Import):
+                graph[module] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
                 assert not node.level, f"{path} has a relative import"
-                names = [f"{node.module}.{alias.name}" for alias in node.names]
-            elif isinstance(node, ast.Import):
-                names = [alias.name for alias in node.names]
-            for top, *rest in (name.split(".") for name in names):
-                if top == "tango_safeloader" and level.get((rest or [""])[0], len(LAYERS)) > own:
-                    upward.append((str(path), rest))
-    assert upward == []
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[module] |= {name if name in modules else node.module for name in names}
+    return {module: imported & modules.keys() for module, imported in graph.items()}
+
+
+def test_imports_point_only_downwards():
+    levels = {name: number for number, names in enumerate(LAYERS) for name in names}
+
+    def level(module):
+        return levels[[*module.split("."), "__init__"][1]]
+
+    graph = imports()
+    assert "tango_safeloader.workers.context" in graph["tango_safeloader.loading.loader"]
+    assert [(a, b) for a in graph for b in graph[a] if level(b) > level(a)] == []
+    graphlib.TopologicalSorter(graph).prepare()  # Raises for a cycle within a layer.
 
 
 def test_the_public_names():

@@ -155,3 +155,23 @@ def test_spawned_workers_need_nothing_that_only_linux_has(seen):
         assert sorted(epoch["row"]) == list(range(64)) and all(epoch["right"])
         assert len(set(epoch["noise"])) == 64
         assert (epoch["row"], epoch["noise"]) == (expected["row"], expected["noise"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_shared_by_a_python_built_without_memfd_create(project):
+    """As conda's are."""
+    project.write("sitecustomize.py", "import os; vars(os).pop('memfd_create', None)")
+    output = project.python(
+        """
+        import os, psutil, torch, toy
+        from tango_safeloader import SafeDataLoader
+
+        dataset = toy.Calls(lambda index: torch.full((500_000,), hasattr(os, "memfd_create")))
+        batch = next(iter(SafeDataLoader(dataset, num_workers=1)))
+        for region in psutil.Process().memory_maps(grouped=False):
+            start, end = (int(address, 16) for address in region.addr.split("-"))
+            if start <= batch.data_ptr() < end:
+                print(batch.any().item(), region.path)
+        """
+    )
+    assert "False /memfd:tango_safeloader" in output

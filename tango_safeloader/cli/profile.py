@@ -18,8 +18,8 @@ from tango_safeloader.cli.measure import Measurement, measure
 from tango_safeloader.errors import InputError, SafeLoaderError
 from tango_safeloader.hdf5 import HDF5Dataset
 from tango_safeloader.hdf5.paths import expand_paths
+from tango_safeloader.inputs import integer
 from tango_safeloader.loading.loader import SafeDataLoader
-from tango_safeloader.loading.options import integer
 from tango_safeloader.machine import usable_cpus
 from tango_safeloader.steps.arguments import is_lazy_loader, is_pending, leaves, loader_config
 from tango_safeloader.steps.graph import ConfigStep

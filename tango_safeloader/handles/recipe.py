@@ -49,16 +49,21 @@ class Recipe:
 
     @classmethod
     def decode(cls, text: str, real_class: type | None, *parts: Any) -> "Recipe":
-        data = json.loads(text)
-        if data["format"] > FORMAT:
-            raise HandleError(
-                f"This handle was stored in format {data['format']}, and this version of "
-                f"tango_safeloader reads up to format {FORMAT}. Upgrade it."
-            )
+        data = read_stored(text, "handle", FORMAT)
         files = tuple(Stamp(**stamp) for stamp in data.get("files", ()))
         return cls(
             data["kind"], data.get("options", {}), files, parts, real_class, data.get("hints", {})
         )
+
+
+def read_stored(text: str, what: str, newest_format: int) -> dict[str, Any]:
+    data = json.loads(text)
+    if data["format"] > newest_format:
+        raise HandleError(
+            f"This {what} was stored in format {data['format']}, and this version of "
+            f"tango_safeloader reads up to format {newest_format}. Upgrade it."
+        )
+    return data
 
 
 def bound_for_process() -> bool:

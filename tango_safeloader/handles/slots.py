@@ -1,12 +1,12 @@
 """What is open in this process: each recipe is opened once, and open files are bounded."""
 
-import os
 import threading
 import weakref
 from collections import OrderedDict
 from dataclasses import replace
 from typing import Any
 
+from tango_safeloader.compat import register_at_fork
 from tango_safeloader.handles import table
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.machine import descriptor_limit
@@ -114,5 +114,4 @@ _shared: "weakref.WeakValueDictionary[Any, Slot]" = weakref.WeakValueDictionary(
 _opened: "weakref.WeakSet[Slot]" = weakref.WeakSet()
 _inherited: list[Any] = []
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+register_at_fork(after_in_child=_after_fork)

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tango_safeloader.compat import register_at_fork
 from tango_safeloader.workers import segment
 from tango_safeloader.workers.segment import Segment
 
@@ -85,7 +86,7 @@ class SharedArena(PrivateArena):
 
 
 def can_share() -> bool:
-    return sys.platform != "win32" and segment.in_memory()
+    return segment.in_memory()
 
 
 def allocate(size: int, shared: bool) -> tuple[PrivateArena, int]:
@@ -110,5 +111,4 @@ def _after_fork() -> None:
 
 _newest: "weakref.ref[SharedArena] | None" = None
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+register_at_fork(after_in_child=_after_fork)

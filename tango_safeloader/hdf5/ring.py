@@ -8,12 +8,12 @@ so the band is still there while ``position >= head - capacity``. All zeros is a
 A lock on the first byte guards all of it. A lock on a band's entry claims the job of decoding it.
 """
 
-import os
 import threading
 from typing import Any
 
 import numpy as np
 
+from tango_safeloader.compat import register_at_fork
 from tango_safeloader.hdf5.arena import PrivateArena
 from tango_safeloader.hdf5.chunks import ChunkReader
 from tango_safeloader.hdf5.readers import groups
@@ -145,5 +145,4 @@ def _after_fork() -> None:
 _reading = threading.Lock()
 _table = threading.Lock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+register_at_fork(after_in_child=_after_fork)

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from tango_safeloader.handles.slots import file_bound
 from tango_safeloader.hdf5.open_file import path_shown
 from tango_safeloader.hdf5.store import Store
 
@@ -26,6 +27,21 @@ def block_starts(store: Store) -> np.ndarray:
 
 
 def advice(store: Store) -> str | None:
+    """Why a full shuffle will be slow, if it will be."""
+    return _too_many_files(store) or _chunks_too_large(store)
+
+
+def _too_many_files(store: Store) -> str | None:
+    if (count := len(store.files)) <= file_bound():
+        return None
+    return (
+        f"Shuffled reads of {count:,} HDF5 files will be slow: only {file_bound()} stay open, so "
+        "files are reopened all the time. Use BlockShuffleSampler (in a config, the sampler "
+        "safeloader::block_shuffle), or merge the files."
+    )
+
+
+def _chunks_too_large(store: Store) -> str | None:
     for column, name in enumerate(store.fields.values()):
         stored = [(layouts[column], store.lengths[i]) for i, layouts in enumerate(store.layouts)]
         totals: Counter[int] = Counter()  # Rows of one size share a ring.

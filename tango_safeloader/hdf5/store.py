@@ -1,7 +1,6 @@
 """The files of one dataset, seen as one table: rows run through the files, fields are columns."""
 
 import json
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,7 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tango_safeloader.errors import HandleError, InputError
+from tango_safeloader.compat import register_at_fork
+from tango_safeloader.errors import InputError
+from tango_safeloader.handles.recipe import read_stored
 from tango_safeloader.hdf5 import arena
 from tango_safeloader.hdf5.cache import Cache
 from tango_safeloader.hdf5.chunks import ChunkReader
@@ -78,12 +79,7 @@ class Store:
 
     @classmethod
     def decode(cls, encoded: tuple[Any, ...], cache: Cache | None) -> "Store":
-        data = json.loads(encoded[0])
-        if data["format"] > FORMAT:
-            raise HandleError(
-                f"This HDF5Dataset was stored in format {data['format']}, and this version of "
-                f"tango_safeloader reads up to format {FORMAT}. Upgrade it."
-            )
+        data = read_stored(encoded[0], "HDF5Dataset", FORMAT)
         known = [tuple(map(Layout.from_json, layouts)) for layouts in data["layouts"]]
         layouts = [known[number] for number in data["layout_of_file"]]
         store = cls(
@@ -234,5 +230,4 @@ def _after_fork() -> None:
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 _making_cache = threading.RLock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+register_at_fork(before=_before_fork, after_in_child=_after_fork)

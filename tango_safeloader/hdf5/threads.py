@@ -1,6 +1,5 @@
 """Threads for work that releases the GIL, in a process that has its CPUs to itself."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from typing import TypeVar
 
 from torch.utils.data import get_worker_info
 
+from tango_safeloader.compat import register_at_fork
 from tango_safeloader.machine import usable_cpus
 
 T = TypeVar("T")
@@ -71,5 +71,4 @@ def _after_fork() -> None:
 
 _busy = threading.Lock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+register_at_fork(after_in_child=_after_fork)

@@ -1,7 +1,7 @@
 """What a loader asks of a dataset that can read a whole batch at once."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,18 +27,27 @@ class ColumnarDataset(Dataset[Any], ABC):
         """Why shuffled reads will be slow and what to do about it, if they will be."""
 
 
-def columnar_source(dataset: Any) -> tuple[ColumnarDataset, np.ndarray | None] | None:
-    """The columnar dataset beneath any ``Subset``s, and the row there of each index."""
-    rows = None
+class Source(NamedTuple):
+    dataset: ColumnarDataset
+    rows: np.ndarray | None
+    """The row there of each index, unless they are the same."""
+
+
+def columnar_source(dataset: Any) -> Source | None:
+    """The columnar dataset beneath any ``Subset``s. It takes a pass over their indices."""
+    subsets = []
     while type(dataset := without_portable(dataset)) is Subset:
-        indices = np.asarray(dataset.indices)
-        if indices.dtype.kind not in "iu" or indices.ndim != 1:
-            return None
-        rows = indices if rows is None else indices[rows]
+        subsets.append(dataset)
         dataset = dataset.dataset
     if not issubclass(type(dataset), ColumnarDataset):
         return None
-    return dataset, None if rows is None else rows.astype(np.int64, copy=False)
+    rows = None
+    for subset in subsets:
+        indices = np.asarray(subset.indices)
+        if indices.dtype.kind not in "iu" or indices.ndim != 1:
+            return None
+        rows = indices if rows is None else indices[rows]
+    return Source(dataset, None if rows is None else rows.astype(np.int64, copy=False))
 
 
 _TORCH_DTYPES = {

@@ -14,7 +14,7 @@ from tango.common.lazy import Lazy
 from tango.integrations.torch import Sampler
 
 from tango_safeloader.errors import InputError, did_you_mean
-from tango_safeloader.loading.options import located, refuse_unknown
+from tango_safeloader.inputs import located, refuse_unknown
 
 
 def is_spec(value: Any) -> bool:

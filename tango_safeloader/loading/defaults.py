@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from tango_safeloader.errors import InputError
-from tango_safeloader.loading.options import located
+from tango_safeloader.inputs import located
 from tango_safeloader.loading.seeding import derive
 from tango_safeloader.workers.context import SafeContext
 

@@ -7,22 +7,22 @@ import numpy as np
 from torch.utils.data import _DatasetKind, get_worker_info
 
 from tango_safeloader.loading.collate import SafeCollator
-from tango_safeloader.loading.columnar import ColumnarDataset, columnar_source
+from tango_safeloader.loading.columnar import Source, columnar_source
 from tango_safeloader.loading.seeding import Streams, derive
 
 
-def batch_source(dataset: Any, collate_fn: Any) -> tuple[ColumnarDataset, np.ndarray | None] | None:
-    """The dataset to ask for finished batches, if nothing needs to see single items."""
-    return columnar_source(dataset) if type(collate_fn) is SafeCollator else None
+def reads_batches(collate_fn: Any) -> bool:
+    """Whether a columnar dataset may make finished batches, as nothing needs to see the items."""
+    return type(collate_fn) is SafeCollator
 
 
 class Fetcher:
     """Stands in front of torch's fetcher for a map-style dataset."""
 
-    def __init__(self, stock: Any, seeded: bool, in_worker: bool) -> None:
+    def __init__(self, stock: Any, source: Source | None, seeded: bool, in_worker: bool) -> None:
         self._stock, self._in_worker = stock, in_worker
         self._streams = Streams(_holders(stock.dataset, stock.collate_fn)) if seeded else None
-        self._source = stock.auto_collation and batch_source(stock.dataset, stock.collate_fn)
+        self._source = source if stock.auto_collation and reads_batches(stock.collate_fn) else None
 
     def fetch(self, task: tuple[int | None, Any]) -> Any:
         key, indices = task
@@ -65,9 +65,10 @@ class WorkerSetup:
 
         def create_fetcher(kind: int, dataset: Any, *args: Any) -> Any:
             stock = create(kind, dataset, *args)
-            return (
-                Fetcher(stock, self.seeded, in_worker=True) if dataset is worker.dataset else stock
-            )
+            if dataset is not worker.dataset:  # A loader that the dataset itself uses.
+                return stock
+            source = columnar_source(dataset) if reads_batches(stock.collate_fn) else None
+            return Fetcher(stock, source, self.seeded, in_worker=True)
 
         _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign, assignment]
 

@@ -46,8 +46,8 @@ class InProcessIterator(_SingleProcessDataLoaderIter):
         self._stream = None
         if isinstance(settings._index_sampler, Tasks):
             super().__init__(settings)
-            seeded = stream_key is not None
-            self._dataset_fetcher = Fetcher(self._dataset_fetcher, seeded, in_worker=False)
+            stock, seeded = self._dataset_fetcher, stream_key is not None
+            self._dataset_fetcher = Fetcher(stock, settings.source, seeded, in_worker=False)
         elif stream_key is None:
             super().__init__(settings)
         else:

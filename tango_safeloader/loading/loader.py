@@ -15,13 +15,14 @@ from tango.integrations.torch import DataCollator, DataLoader
 from torch.utils.data import IterableDataset, RandomSampler
 
 from tango_safeloader.errors import InputError, SafeLoaderWarning
+from tango_safeloader.inputs import Raw, located
 from tango_safeloader.loading import defaults
 from tango_safeloader.loading.collate import SafeCollator
 from tango_safeloader.loading.columnar import columnar_source
 from tango_safeloader.loading.components import build_callable, build_sampler
-from tango_safeloader.loading.fetching import WorkerSetup, batch_source
+from tango_safeloader.loading.fetching import WorkerSetup, reads_batches
 from tango_safeloader.loading.iterators import InProcessIterator, Settings, WorkerIterator
-from tango_safeloader.loading.options import Raw, located, read_options
+from tango_safeloader.loading.options import read_options
 from tango_safeloader.loading.samplers import Shard, Shuffle, is_ordered
 from tango_safeloader.loading.seeding import derive
 from tango_safeloader.loading.tasks import Tasks, row_sampler
@@ -175,16 +176,16 @@ class SafeDataLoader(DataLoader):
                 "so new workers are started for each epoch."
             )
         if not isinstance(self.dataset, IterableDataset):
-            source = batch_source(self.dataset, self.collate_fn)
-            as_arrays = source is not None and not self.num_workers
+            source = settings.source = columnar_source(self.dataset)
+            as_arrays = bool(source) and reads_batches(self.collate_fn) and not self.num_workers
             settings._index_sampler = Tasks(self._index_sampler, self.seed, epoch, as_arrays)
             setup = WorkerSetup(key is not None, self.collate_fn)
             settings.worker_init_fn = Preceded(setup, self.worker_init_fn)
             shuffled = isinstance(sampler, RandomSampler) or (
                 type(sampler) is Shard and sampler.shuffle
             )
-            if shuffled and (columns := source or columnar_source(self.dataset)):
-                self._warn_once(columns[0]._shuffle_advice())
+            if shuffled and source:
+                self._warn_once(source.dataset._shuffle_advice())
         return settings, key
 
     def _warn_once(self, message: str | None) -> None:

@@ -1,57 +1,24 @@
-"""Reading a loader's options, from Python or as a config spells them."""
+"""A loader's options: their types, and which of them conflict."""
 
 import math
-import numbers
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
 from functools import partial
 from multiprocessing.context import BaseContext
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
 import torch
 
-from tango_safeloader.errors import InputError, did_you_mean
+from tango_safeloader.errors import InputError
+from tango_safeloader.inputs import flag, integer, number
 from tango_safeloader.workers.context import SafeContext, resolve_start_method
 
-T = TypeVar("T")
-
-Raw = Annotated[T, "read by tango_safeloader"]
-"""Tango hands over an annotated value as it is. It would refuse ``"4"`` for an ``int``."""
-
 WORKER_OPTIONS = ("start_method", "prefetch_factor", "pin_memory", "timeout")
-
-
-def number(name: str, value: Any, expected: str = "a number", least: float = 0) -> float:
-    parsed: Any = value
-    if isinstance(value, str):
-        for convert in (float, int):
-            with suppress(ValueError):
-                parsed = convert(value)
-    usable = isinstance(parsed, numbers.Real) and not isinstance(parsed, bool)
-    if not (usable and math.isfinite(parsed) and parsed >= least):
-        raise InputError(f"{name} must be {expected}; got {value!r}.")
-    return parsed
-
-
-def integer(name: str, value: Any, least: float = 0, also: str = "") -> int:
-    expected = "a whole number" + (f", {least} or more" if least > -math.inf else "") + also
-    parsed = number(name, value, expected, least)
-    if parsed != int(parsed):
-        raise InputError(f"{name} must be {expected}; got {value!r}.")
-    return int(parsed)
 
 
 def worker_count(name: str, value: Any) -> int | str:
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
     return integer(name, value, also=", or 'auto'")
-
-
-def _flag(name: str, value: Any) -> bool:
-    word = str(value).strip().lower()
-    if word not in ("true", "false", "1", "0"):
-        raise InputError(f"{name} must be true or false; got {value!r}.")
-    return word in ("true", "1")
 
 
 def _generator(name: str, value: Any) -> torch.Generator:
@@ -80,9 +47,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "multiprocessing_context": _context,
     "generator": _generator,
     "pin_memory_device": lambda name, value: str(value),
-    **dict.fromkeys(
-        ("shuffle", "pin_memory", "drop_last", "persistent_workers", "in_order"), _flag
-    ),
+    **dict.fromkeys(("shuffle", "pin_memory", "drop_last", "persistent_workers", "in_order"), flag),
     **dict.fromkeys(("sampler", "batch_sampler", "collate_fn", "worker_init_fn"), _anything),
 }
 KEYS = ("dataset", *_READERS)
@@ -96,24 +61,6 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
     }
     _refuse_conflicts(options)
     return options
-
-
-def refuse_unknown(given: Any, known: Any, what: str = "key") -> None:
-    for key in given:
-        if key not in known:
-            hint = did_you_mean(key, known) or f" The choices are {', '.join(sorted(known))}."
-            raise InputError(f"unknown {what} {key!r}.{hint}")
-
-
-@contextmanager
-def located(where: str | None) -> Iterator[None]:
-    """Put ``where``, such as a step's name, in front of an error about bad input."""
-    try:
-        yield
-    except InputError as error:
-        if where and not error.message.startswith('step "'):
-            error.message = f"{where}: {error.message}"
-        raise
 
 
 def _refuse_conflicts(options: Mapping[str, Any]) -> None:

@@ -9,8 +9,8 @@ from tango.integrations.torch import Sampler
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from tango_safeloader.errors import InputError
+from tango_safeloader.inputs import Raw, integer
 from tango_safeloader.loading.columnar import columnar_source
-from tango_safeloader.loading.options import Raw, integer
 from tango_safeloader.loading.seeding import derive
 from tango_safeloader.machine import rank_and_world_size
 

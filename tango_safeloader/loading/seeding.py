@@ -1,6 +1,5 @@
 """Seeding, saving and restoring random generators: the global ones, and those a dataset holds."""
 
-import os
 import random
 import sys
 import sysconfig
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 import xxhash
 
+from tango_safeloader.compat import register_at_fork
 from tango_safeloader.errors import SafeLoaderWarning
 from tango_safeloader.pickling import paths
 from tango_safeloader.pickling.payload import GLOBAL_GENERATORS
@@ -83,8 +83,7 @@ def _new_turn() -> None:
 
 _turn = threading.RLock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_turn)
+register_at_fork(after_in_child=_new_turn)
 
 
 def _global_streams() -> dict[str, Stream]:

@@ -1,7 +1,5 @@
 """``check()``: everything that would stop an object from reaching a worker, by name."""
 
-import collections
-import pickle
 import re
 import sys
 import threading
@@ -13,9 +11,10 @@ from typing import Any
 from tango_safeloader.errors import Problem, Refusal, UnpicklableError, format_problems
 from tango_safeloader.handles import table
 from tango_safeloader.handles.proxy import is_proxy, location
-from tango_safeloader.pickling import paths
 from tango_safeloader.pickling.paths import Place
-from tango_safeloader.pickling.survey import LoadFailure, Survey
+from tango_safeloader.pickling.rehearsal import LoadFailure
+from tango_safeloader.pickling.survey import Survey
+from tango_safeloader.pickling.weights import heaviest
 
 FORK_HAZARD = "Forked workers would share its state, and could silently read wrong data."
 
@@ -199,34 +198,9 @@ def _brief(error: BaseException) -> str:
 
 
 def _heavy(survey: Survey, name: str, size: int) -> Problem:
-    weights: collections.Counter[int] = collections.Counter()
-    heaviest_child: dict[int, Place] = {}
-    for place in reversed(survey.places):  # Children come after their parents.
-        weights[id(place)] += survey.sizes.get(id(place.obj)) or _own_size(place.obj)
-        if (parent := place.parent) is not None:
-            weights[id(parent)] += weights[id(place)]
-            rival = heaviest_child.setdefault(id(parent), place)
-            if weights[id(place)] > weights[id(rival)]:
-                heaviest_child[id(parent)] = place
-
-    def narrowed(place: Place) -> Place:
-        child = heaviest_child.get(id(place))
-        named = child and child.steps[0][0] in (paths.ATTRIBUTE, paths.ITEM)
-        return (
-            narrowed(child)
-            if child and named and weights[id(child)] > 0.9 * weights[id(place)]
-            else place
-        )
-
-    top = {place.path(name): weights[id(place)] for place in map(narrowed, _top(survey))}
-    top |= {
-        t.format(name, k): len(v)
-        for (t, k), v in paths.members(survey.root)
-        if type(v) in (str, bytes)
-    }
     listed = ", ".join(
         f"{path} ({weight / 1e6:,.0f} MB)"
-        for path, weight in collections.Counter(top).most_common(3)
+        for path, weight in heaviest(survey, name)
         if weight >= size / 100
     )
     return Problem(
@@ -236,13 +210,3 @@ def _heavy(survey: Survey, name: str, size: int) -> Problem:
         + (f", most of it in {listed}." if listed else "."),
         "Keep large data in a file or np.memmap. Workers share arrays, but copy other objects.",
     )
-
-
-def _top(survey: Survey) -> list[Place]:
-    return [place for place in survey.places if place.depth == 1]
-
-
-def _own_size(obj: Any) -> int:
-    if type(obj) in paths.CONTAINERS and paths.is_flat(obj):
-        return len(pickle.dumps(obj))
-    return sum(len(v) for _, v in paths.members(obj) if type(v) in (str, bytes, bytearray))

@@ -1,7 +1,6 @@
 """A dry run of pickling and unpickling that goes on past each failure, and changes nothing."""
 
 import io
-import mmap
 import pickle
 import types
 from collections.abc import Iterator
@@ -14,20 +13,23 @@ import torch
 from tango_safeloader.errors import Refusal
 from tango_safeloader.handles import table
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.pickling import paths, tensors
+from tango_safeloader.pickling import paths
 from tango_safeloader.pickling.paths import Place, Step
 from tango_safeloader.pickling.payload import (
     LARGE,
-    AttachmentUnpickler,
     PayloadPickler,
     dump,
     starting_a_process,
 )
 from tango_safeloader.pickling.pickler import PROTOCOL
-
-
-class LoadFailure(Exception):
-    """Wraps an error that came only when the object was rebuilt."""
+from tango_safeloader.pickling.rehearsal import (
+    LoadFailure,
+    NotRebuilt,
+    Rehearsal,
+    build,
+    fill,
+    ignore,
+)
 
 
 class Survey(PayloadPickler):
@@ -50,9 +52,10 @@ class Survey(PayloadPickler):
         try:
             with starting_a_process():
                 self.dump(self.root)
-            failures = _Rehearsal(self, faithful=False).failures()
+            data = self._stream.getvalue()
+            failures = Rehearsal(data, self, faithful=False).failures()
             # The stand-ins for large data may be to blame, so only now is it worth a copy.
-            self.failures |= failures and _Rehearsal(self, faithful=True).failures()
+            self.failures |= failures and Rehearsal(data, self, faithful=True).failures()
         except Exception as error:
             if not _is_too_deep(error):
                 self.failures.setdefault(id(self.root), LoadFailure(error))
@@ -66,24 +69,18 @@ class Survey(PayloadPickler):
 
     def reducer_override(self, obj: Any) -> Any:
         """The reduction, rewritten so that a failure to load is noted against its object."""
-        if obj is _build or obj is _fill or obj is _ignore or obj is _Broken:
+        if obj is build or obj is fill or obj is ignore or obj is NotRebuilt:
             return NotImplemented
         reduced = self._reduction(obj)
         if id(obj) in self.failures:
-            return _Broken, ()
+            return NotRebuilt, ()
         if type(reduced) is not tuple:
             return reduced
-        if (stand_in := _stand_in(obj, self.recipes)) is not None:
-            return (
-                *self.attach(stand_in),
-                reduced[1:5],
-                None,
-                None,
-                _ignore,
-            )  # Its parts still load.
-        build, args, *rest = reduced
+        if (stand_in := _stand_in(obj, self.recipes)) is not None:  # Its parts still load.
+            return *self.attach(stand_in), reduced[1:5], None, None, ignore
+        function, args, *rest = reduced
         state = (id(obj), *rest) if any(part is not None for part in rest) else None
-        return _build, (id(obj), build, args), state, None, None, _fill
+        return build, (id(obj), function, args), state, None, None, fill
 
     def reduce_recipe(self, obj: Any, recipe: Recipe) -> Any:
         self.recipes[id(obj)] = recipe
@@ -118,8 +115,8 @@ class Survey(PayloadPickler):
         if isinstance(reduced, str):
             pickle.dumps(obj, PROTOCOL)  # Is it really there under that name?
             return reduced
-        build, args, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
-        return build, args, state, items and list(items), pairs and list(pairs), setter
+        function, args, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
+        return function, args, state, items and list(items), pairs and list(pairs), setter
 
     def _children(self, obj: Any) -> Iterator[tuple[tuple[Step, ...], Any]]:
         if type(obj) in paths.CONTAINERS:
@@ -187,84 +184,8 @@ def _stand_in(obj: Any, recipes: dict[int, Recipe]) -> Any:
     if cls is types.FunctionType or issubclass(cls, type):
         return obj
     finalized = type(getattr(cls, "__del__", None)) is types.FunctionType
-    return _Broken(cls) if finalized and id(obj) not in recipes else None
+    return NotRebuilt(cls) if finalized and id(obj) not in recipes else None
 
 
 def _is_too_deep(error: BaseException) -> bool:
     return isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError)
-
-
-class _Broken:
-    """Takes the place of an object that was not rebuilt. Errors that name it are not reported."""
-
-    def __init__(self, cls: type = object) -> None:
-        self._cls = cls
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self._cls
-
-
-def _build(key: int, build: Any, args: tuple[Any, ...]) -> Any:
-    return build(*args)
-
-
-def _ignore(obj: Any, parts: tuple[Any, ...]) -> None:
-    pass
-
-
-def _fill(obj: Any, parts: tuple[Any, ...]) -> None:
-    """What pickle does with the last four parts of a reduction."""
-    _, state, items, pairs, setter = parts
-    if items:
-        obj.extend(items) if hasattr(obj, "extend") else list(map(obj.append, items))
-    for key, value in pairs or ():
-        obj[key] = value
-    if state is None:
-        return
-    if setter is not None:
-        setter(obj, state)
-    elif (setstate := getattr(obj, "__setstate__", None)) is not None:
-        setstate(state)
-    else:
-        state, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
-        if state:
-            obj.__dict__.update(state)
-        for name, value in (slots or {}).items():
-            setattr(obj, name, value)
-
-
-class _Rehearsal(AttachmentUnpickler):
-    """Large data is read-only or all zeros, or if ``faithful`` a copy. The user's cannot change."""
-
-    def __init__(self, survey: Survey, faithful: bool) -> None:
-        def harmless(obj: Any) -> Any:
-            if type(obj) is torch.UntypedStorage and obj.nbytes():
-                return (
-                    obj.clone() if faithful else tensors.storage_over(mmap.mmap(-1, obj.nbytes()))
-                )
-            return obj.copy("K") if faithful and type(obj) is np.ndarray else obj
-
-        buffers = [bytearray(b) if faithful else b.toreadonly() for b in survey.buffers]
-        attachments = list(map(harmless, survey.attachments))
-        super().__init__(survey._stream.getvalue(), buffers, attachments)
-        self._failures: dict[int, BaseException] = {}
-
-    def failures(self) -> dict[int, BaseException]:
-        self.load()
-        return self._failures
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        failures = self._failures
-
-        def guarded(*args: Any) -> Any:
-            try:
-                return found(*args)
-            except Exception as error:
-                if "_Broken" not in str(error) and type(args[0]) is not _Broken:
-                    key = args[0] if found is _build else args[1][0]
-                    failures.setdefault(key, LoadFailure(error.with_traceback(None)))
-                return _Broken()
-
-        return guarded if found is _build or found is _fill else found

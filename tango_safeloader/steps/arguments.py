@@ -10,11 +10,11 @@ from tango.common.lazy import Lazy
 from tango.integrations.torch import DataLoader
 from tango.step import Step, StepIndexer, WithUnresolvedSteps
 
+from tango_safeloader.inputs import located
 from tango_safeloader.loading import defaults
 from tango_safeloader.loading.components import resolve_type
 from tango_safeloader.loading.defaults import StepDefaults
 from tango_safeloader.loading.loader import SafeDataLoader
-from tango_safeloader.loading.options import located
 from tango_safeloader.loading.seeding import derive
 from tango_safeloader.pickling.paths import is_flat
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from tango.common.from_params import infer_constructor_params, infer_method_params
 from tango.step import FunctionalStep, Step, StepIndexer
 
-from tango_safeloader.loading.options import refuse_unknown
+from tango_safeloader.inputs import refuse_unknown
 from tango_safeloader.steps import reporting
 from tango_safeloader.steps.arguments import leaves
 

@@ -13,7 +13,7 @@ from tango.step import Step, StepIndexer
 from tango.step_graph import StepGraph
 
 from tango_safeloader.errors import InputError
-from tango_safeloader.loading.options import refuse_unknown
+from tango_safeloader.inputs import refuse_unknown
 from tango_safeloader.steps.arguments import is_pending
 from tango_safeloader.steps.base import with_defaults
 from tango_safeloader.steps.hdf5_step import HDF5Step

@@ -6,13 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tango_safeloader.errors import InputError
-from tango_safeloader.loading.options import (
-    WORKER_OPTIONS,
-    located,
-    read_options,
-    refuse_unknown,
-    worker_count,
-)
+from tango_safeloader.inputs import located, refuse_unknown
+from tango_safeloader.loading.options import WORKER_OPTIONS, read_options, worker_count
 from tango_safeloader.steps.arguments import is_pending
 
 ENVIRONMENT = "TANGO_SAFELOADER_NUM_WORKERS"

@@ -19,9 +19,10 @@ from tango_safeloader.errors import (
     format_problems,
 )
 from tango_safeloader.handles.registration import enable_subclass
+from tango_safeloader.inputs import Raw, located, refuse_unknown
 from tango_safeloader.loading.defaults import StepDefaults
 from tango_safeloader.loading.loader import SafeDataLoader
-from tango_safeloader.loading.options import KEYS, Raw, located, refuse_unknown
+from tango_safeloader.loading.options import KEYS
 from tango_safeloader.pickling.checker import refusals
 from tango_safeloader.pickling.survey import Survey
 from tango_safeloader.steps.arguments import bind_loaders

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tango.common import logging as tango_logging
 
 from tango_safeloader.errors import SafeLoaderError
-from tango_safeloader.loading.options import located
+from tango_safeloader.inputs import located
 
 _last_words: list[str] = []
 

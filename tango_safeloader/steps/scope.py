@@ -7,8 +7,8 @@ from typing import Any
 
 from tango.step import Step
 
+from tango_safeloader.inputs import located
 from tango_safeloader.loading.defaults import StepDefaults, lend
-from tango_safeloader.loading.options import located
 
 _STOCK_RUN = Step._run_with_work_dir
 

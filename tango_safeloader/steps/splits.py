@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tango_safeloader.errors import InputError
-from tango_safeloader.loading.options import located, number, refuse_unknown
+from tango_safeloader.inputs import located, number, refuse_unknown
 
 _FILE_ENDINGS = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".mat", ".h5ad", "*")
 

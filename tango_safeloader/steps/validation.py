@@ -12,9 +12,10 @@ from tango.integrations.torch import DataCollator, DataLoader, Sampler
 from torch.utils.data import Dataset, IterableDataset
 
 from tango_safeloader.errors import InputError, Problem
+from tango_safeloader.inputs import located, refuse_unknown
 from tango_safeloader.loading import components
 from tango_safeloader.loading.loader import SafeDataLoader
-from tango_safeloader.loading.options import KEYS, located, read_options, refuse_unknown
+from tango_safeloader.loading.options import KEYS, read_options
 from tango_safeloader.pickling.checker import Report, class_of, report_on
 from tango_safeloader.pickling.paths import ATOMS
 from tango_safeloader.pickling.survey import StockSurvey, Survey

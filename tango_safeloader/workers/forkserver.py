@@ -11,12 +11,15 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from tango_safeloader.compat import register_at_fork
 from tango_safeloader.errors import WorkerError
 from tango_safeloader.workers import server
 
 _UNKNOWN_EXIT = 255
+# The collector is off until the imports are done, since it would go through them again and again.
 _PROGRAM = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[2:]; "
+    "import gc, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); gc.disable(); "
+    "sys.path[:] = sys.argv[2:]; "
     "from tango_safeloader.workers.server import serve; serve(int(sys.argv[1]))"
 )
 
@@ -68,8 +71,7 @@ class _ForkServer:
 _server = _ForkServer()
 start = _server.start
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_server.disown)
+register_at_fork(after_in_child=_server.disown)
 
 
 class _Inherited:

@@ -1,18 +1,19 @@
 """Memory that processes can share, with no name that others could open or that could be left."""
 
+import ctypes
+import errno
 import mmap
 import os
 import sys
 import tempfile
 import weakref
+from functools import cache
 from multiprocessing import reduction
 from multiprocessing.context import assert_spawning
 from typing import Any
 
-
-def in_memory() -> bool:
-    """Whether segments are plain memory. Where they are not, they are unlinked temporary files."""
-    return hasattr(os, "memfd_create")
+_ALIGNMENT = 64  # That of torch's own allocations.
+_MFD_CLOEXEC = 1
 
 
 class Segment:
@@ -52,10 +53,41 @@ def _attach(duplicate: Any) -> Segment:
     return Segment(descriptor=descriptor)
 
 
+def padded(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+@cache
+def in_memory() -> bool:
+    """Whether segments are plain memory. Where they are not, they are unlinked temporary files."""
+    if sys.platform != "linux":
+        return False
+    try:
+        os.close(_memory_file())
+    except AttributeError:
+        return False
+    except OSError as error:  # Refused by a sandbox, as opposed to out of descriptors for now.
+        return error.errno not in (errno.ENOSYS, errno.EPERM, errno.EACCES)
+    return True
+
+
 def _create() -> int:
     if in_memory():
-        descriptor = os.memfd_create("tango_safeloader")
+        descriptor = _memory_file()
         os.fchmod(descriptor, 0o600)
         return descriptor
     with tempfile.TemporaryFile(prefix="tango_safeloader-") as file:
         return os.dup(file.fileno())
+
+
+def _memory_file() -> int:
+    # Not os.memfd_create, which conda's builds of Python lack though the system has it.
+    descriptor = _c_library().memfd_create(b"tango_safeloader", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+@cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)

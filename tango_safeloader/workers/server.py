@@ -94,6 +94,7 @@ def _preload() -> None:
     torch.manual_seed(0)
     gc.collect()
     gc.freeze()  # Collections in a worker then leave the shared pages alone.
+    gc.enable()
     util._flush_std_streams()  # type: ignore[attr-defined]
 
 

@@ -15,13 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from tango_safeloader.workers.segment import Segment, in_memory
+from tango_safeloader.compat import register_at_fork
+from tango_safeloader.workers.segment import Segment, in_memory, padded
 
 TRACE_SIGNAL = getattr(signal, "SIGURG", None)
 """Asks a worker for its traceback. One that is still starting ignores this signal."""
 
 _TRACE_START, _SLOTS_START = 64, 1 << 16
-ALIGNMENT = _SLOT_HEADER = 64
+_SLOT_HEADER = padded(1)
 # A loan holds a descriptor and the whole shelf. Someone who keeps every batch soon gets copies.
 _MAX_LOANS = 12
 
@@ -105,10 +106,6 @@ class Shelf:
         return 0
 
 
-def padded(size: int) -> int:
-    return size + -size % ALIGNMENT
-
-
 def _repay(loan: int, view: memoryview, start: int) -> None:
     if _loans.pop(loan):
         view[start] = 0
@@ -120,5 +117,4 @@ def _before_fork() -> None:
         _loans[loan] = False
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+register_at_fork(before=_before_fork)

@@ -5,11 +5,10 @@ from typing import Any
 from tango_safeloader.errors import UnpicklableError, WorkerError
 from tango_safeloader.pickling import payload
 from tango_safeloader.pickling.checker import check
-from tango_safeloader.workers.segment import Segment
+from tango_safeloader.workers.segment import Segment, padded
 
 # Anything larger stays out of spawn's pipe, where a child that died would leave the parent blocked.
 _INLINE = 1 << 14
-_ALIGNMENT = 64
 
 
 class Shipment:
@@ -48,7 +47,7 @@ class Shipment:
         try:
             with open(self._segment.fd, "wb", closefd=False) as file:
                 for part in parts:
-                    file.write(bytes(-file.tell() % _ALIGNMENT))
+                    file.seek(padded(file.tell()))
                     self._spans.append((file.tell(), file.tell() + len(part)))
                     file.write(part)
         except OSError as error:

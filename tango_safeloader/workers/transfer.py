@@ -13,7 +13,8 @@ import torch
 from tango_safeloader.pickling.payload import AttachmentUnpickler, attached
 from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
 from tango_safeloader.pickling.tensors import memory_of
-from tango_safeloader.workers.shelf import Shelf, padded
+from tango_safeloader.workers.segment import padded
+from tango_safeloader.workers.shelf import Shelf
 
 _INLINE = 1 << 12  # Above this, shared memory is cheaper than the socket.
 _LENT = 1 << 18  # From this size, a tensor is used where it lies.

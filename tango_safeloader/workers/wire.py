@@ -2,7 +2,6 @@
 
 import collections
 import enum
-import os
 import selectors
 import socket
 import struct
@@ -10,6 +9,7 @@ import threading
 import weakref
 from contextlib import suppress
 
+from tango_safeloader.compat import register_at_fork
 from tango_safeloader.workers.segment import in_memory
 
 # Unlike epoll, these take no descriptor; and poll has no limit on descriptor numbers.
@@ -118,5 +118,4 @@ def _close_inherited() -> None:
 
 _wires: "weakref.WeakSet[Wire]" = weakref.WeakSet()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited)
+register_at_fork(after_in_child=_close_inherited)

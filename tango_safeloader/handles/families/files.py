@@ -171,10 +171,8 @@ def _describe_bz2_or_lzma(file: Any) -> Recipe | None:
 
 def _open_compressed(recipe: Recipe) -> Any:
     settings = {key: value for key, value in recipe.options.items() if key != "position"}
-    source = source_of(recipe)
-    if recipe.kind == "file.lzma":
-        return seek(importlib.import_module("lzma").LZMAFile(source, **settings), recipe)
-    return seek(importlib.import_module(recipe.kind.removeprefix("file.")).open(source), recipe)
+    library = importlib.import_module(recipe.kind.removeprefix("file."))
+    return seek(library.open(source_of(recipe), **settings), recipe)
 
 
 def _describe_temporary(wrapper: Any) -> Recipe | None:
