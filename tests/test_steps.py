@@ -263,21 +263,33 @@ def test_an_iterable_dataset_is_not_read_for_dependencies_and_keeps_its_own_coun
 
 
 @pytest.mark.parametrize(("closed", "streamed"), [(False, False), (True, False), (False, True)])
-def test_a_result_with_a_file_open_for_writing_is_not_cached(tmp_path, closed, streamed):
+def test_a_result_with_a_file_open_for_writing_is_not_cached(request, tmp_path, closed, streamed):
     class Writes(SafeLoaderStep):
         def run(self):
             return map(self.write, [1]) if streamed else self.write()
 
         def write(self, *_):
             log = open(tmp_path / "log.txt", "w")
+            request.addfinalizer(log.close)
             print("precious", file=log, flush=True)
             if closed:
                 log.close()
             return {"log": log}
 
-    with pytest.raises(UnpicklableError, match=r"cannot cache 1 object(.|\n)*result\['log'\]"):
+    with pytest.raises(UnpicklableError, match=r"(?s)cache 1 object.*result\['log'\].*mode 'w'"):
         Writes().result(LocalWorkspace(tmp_path / "space"))
     assert (tmp_path / "log.txt").read_text() == "precious\n"
+
+
+def test_an_iterator_is_judged_by_its_items_since_only_they_are_cached(tmp_path):
+    with open(tmp_path / "log.txt", "w") as log:
+
+        class Logs(SafeLoaderStep):
+            def run(self):
+                return map(lambda text: log.write(text), ["a", "bc"])
+
+        assert list(Logs().result(LocalWorkspace(tmp_path / "space"))) == [1, 2]
+    assert (tmp_path / "log.txt").read_text() == "abc"
 
 
 def test_a_graph_built_in_python_keeps_its_keys_under_the_multicore_executor(project):

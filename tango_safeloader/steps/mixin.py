@@ -112,12 +112,11 @@ class SafeLoaderStep(CheckedStep[T]):
         kwargs = {name: bind_loaders(value, name, defaults) for name, value in kwargs.items()}
         with running(defaults):
             result = run(**kwargs)
-        self._cacheable(result)
         # Tango's cache reads any iterator to its end, except in torch's format.
         drained = self.cache_results and not isinstance(self.format, TorchFormat)
         if inspect.isgenerator(result) or (drained and issubclass(type(result), Iterator)):
             return self._continue_safely(result, defaults)
-        return result
+        return self._cacheable(result)
 
     def _continue_safely(self, items: Any, defaults: StepDefaults) -> Iterator[Any]:
         """A generator's body runs after ``run()`` has returned, perhaps within another step."""

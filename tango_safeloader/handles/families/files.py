@@ -112,7 +112,10 @@ def _open_binary(recipe: Recipe) -> Any:
 def _describe_text(file: io.TextIOWrapper) -> Recipe | None:
     if recipe := _standard(file):
         return recipe
-    recipe_of(file.buffer)  # Refuses writers and pipes.
+    try:
+        recipe_of(file.buffer)  # Refuses writers and pipes.
+    except OpenForWriting:  # Under the mode that the user wrote.
+        refuse_writer(getattr(file, "name", None), getattr(file, "mode", "wt"), file.closed)
     if type(file) is not io.TextIOWrapper:
         return None
     if file.closed:
