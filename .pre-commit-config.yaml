@@ -1,4 +1,4 @@
-# The hooks use the tools in .venv, which `make lint` installs, so the two always agree.
+# The hooks use the tools in .venv, so they agree with `make lint`. Set up with `make hooks`.
 repos:
   - repo: local
     hooks:

@@ -7,13 +7,13 @@ export PATH := $(BIN):$(PATH)
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ecosystem matrix lint bench clean
+.PHONY: demo test test-ecosystem matrix lint hooks bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/tango run configs/quickstart.jsonnet -i tango_safeloader
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-ecosystem: $(ECOSYSTEM)/.installed
 	$(ECOSYSTEM)/bin/python -m pytest -q --timeout 900 tests/ecosystem $(ARGS)
@@ -25,6 +25,9 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+hooks: $(VENV)/.installed-test $(VENV)/.installed-lint $(VENV)/.installed-hooks
+	$(BIN)/pre-commit install
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -18,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 ROWS = ("3.10-oldest", "3.11", "3.12", "3.13", "3.14")
 SHOWN = ("ai2-tango", "torch", "h5py", "numpy", "cloudpickle", "wrapt", "deflate")
+PYTEST = ("-q", "-n", "2", "--dist", "worksteal")
 TIMEOUT = 3600
 
 
@@ -100,7 +101,7 @@ def main() -> int:
                 # `tango run -j` looks for `tango` on PATH.
                 env = {**os.environ, "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
                 env.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing when it installs.
-                run("tests", python, "-m", "pytest", "-q", "-n", "2", *for_pytest, env=env)
+                run("tests", python, "-m", "pytest", *PYTEST, *for_pytest, env=env)
             results.append(f"{row}: {'installed' if options.install_only else 'passed'}{used}")
         except RowFailed as error:
             failed = True

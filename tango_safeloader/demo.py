@@ -6,6 +6,8 @@ import torch
 from tango.integrations.torch import Model
 from tango.step import Step
 
+from tango_safeloader.errors import InputError
+
 
 class MakeStripes(Step[str]):
     """Writes noisy 16x16 images of stripes at one of four angles, and returns the file's path."""
@@ -38,11 +40,27 @@ class Classifier(Model):
         )
 
     def forward(self, x: torch.Tensor, y: torch.Tensor) -> dict[str, torch.Tensor]:
-        logits, y = self.layers(x.reshape(len(x), -1).float()), y.reshape(-1).long()
+        if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)):
+            key = "y" if isinstance(x, torch.Tensor) else "x"
+            raise InputError(f"{key} must name a dataset of numbers, whose rows have one shape.")
+        logits = self.layers(x.reshape(len(x), -1).float())
+        y = _labels(y, classes=logits.shape[1])
         return {
             "loss": torch.nn.functional.cross_entropy(logits, y),
             "accuracy": (logits.argmax(1) == y).float().mean(),
         }
+
+
+def _labels(y: torch.Tensor, classes: int) -> torch.Tensor:
+    if y.numel() != len(y):
+        raise InputError(f"y must have one label in each row; it has {y[0].numel()} numbers.")
+    given = y.reshape(-1).double()
+    if len(wrong := given[(given != given.round()) | (given < 0) | (given >= classes)]):
+        raise InputError(
+            f"y has the label {wrong[0].item():g}, but with classes={classes} labels must be "
+            f"whole numbers from 0 to {classes - 1}."
+        )
+    return given.long()
 
 
 class Report(Step[None]):

@@ -1,4 +1,4 @@
-"""Every exception and warning that the package raises."""
+"""Every exception and warning that the package raises, and the wording that they share."""
 
 import pickle
 import re
@@ -47,6 +47,12 @@ def did_you_mean(name: object, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest choice; or nothing."""
     close = get_close_matches(str(name), list(choices), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def explain(error: Exception) -> str:
+    """An error's text, after its class unless it was written for users: a KeyError's is a key."""
+    complete = isinstance(error, ConfigurationError)
+    return str(error) if complete else f"{type(error).__name__}: {error}"
 
 
 class SafeLoaderError(ConfigurationError):

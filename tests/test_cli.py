@@ -15,6 +15,8 @@ STEPS = """
             file = h5py.File("rows.h5")
             functions = {"pid": lambda i: os.getpid(), "rows": lambda i: {"x": file["x"][i]}}
             super().__init__(functions.get(kind, int), parts={"[red]key[/]": file["y"]})
+            if kind == "lost":
+                raise KeyError(kind)
             if kind == "bad":
                 self.parts["[/]"] = (i for i in ())
 
@@ -47,6 +49,7 @@ def test_check_reports_every_step_and_exits_with_1(project, rows_file):
         stock=step("stock", "rows", {"num_workers": 1}),
         stock_good=step("stock", "plain", {"num_workers": 1}),
         unknown=step("safe", "rows", num_worker=1),
+        lost=step("safe", "lost"),
         later=step("safe", ref("unknown")),
         differs=step("safe", "pid", num_workers=1),
     )
@@ -72,7 +75,11 @@ def test_check_reports_every_step_and_exits_with_1(project, rows_file):
     text = command(project, *arguments, fails=True)
     assert "dataset.parts['[red]key[/]']    h5py.Dataset" in text
     assert "dataset.parts['[/]']    generator" in text
-    assert text.splitlines()[-1] == "Problems in: bad, stock, typo, unknown"
+    assert "KeyError: 'lost'" in text
+    assert text.splitlines()[-2:] == [
+        "Only a run can finish checking: later",
+        "Problems in: bad, lost, stock, typo, unknown",
+    ]
 
 
 CONFIG = """{steps: {
@@ -98,7 +105,9 @@ def test_check_takes_variables_and_overrides(project, rows_file):
     config = project.write(
         "typo.jsonnet", CONFIG.replace("train_steps", 'train_split: "trian", train_steps')
     )
-    assert "Did you mean 'train'" in command(project, "check", config, "-Dpath=rows.h5", fails=True)
+    output = command(project, "check", config, "-Dpath=rows.h5", "--workers", fails=True)
+    assert "Did you mean 'train'" in output
+    assert "No worker was started" in output
     output = command(project, "check", config, fails=True)
     assert "Cannot read" in output
     assert "Traceback" not in output

@@ -8,7 +8,11 @@ import subprocess
 import h5py
 import pytest
 import rjsonnet
+import torch
 from harness import ROOT
+
+from tango_safeloader.demo import Classifier
+from tango_safeloader.errors import InputError
 
 VARIABLES = {"path": "digits.h5", "x": "/images", "y": "labels", "classes": "10"}
 
@@ -39,6 +43,24 @@ def test_own_file_learns_handwritten_digits(project):
         file["labels"] = digits.target
     variables = [f"-D{name}={value}" for name, value in VARIABLES.items()]
     assert accuracy(project.tango("configs/own_file.jsonnet", *variables, "-w", "space")) > 90
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (torch.tensor([0, 2]), "the label 2, but with classes=2"),
+        (torch.tensor([-1, 0]), "the label -1,"),
+        (torch.tensor([0.0, 0.5]), "the label 0.5,"),
+        (torch.tensor([0.0, torch.nan]), "the label nan,"),
+        (torch.eye(2), "one label in each row; it has 2"),
+        ([b"cat", b"dog"], "y must name a dataset of numbers"),
+    ],
+)
+def test_the_example_model_names_what_is_wrong_with_the_labels(labels, message):
+    model, rows = Classifier(classes=2), torch.ones(2, 3)
+    assert model(rows, torch.tensor([[0.0], [1.0]]))["loss"] > 0
+    with pytest.raises(InputError, match=message):
+        model(rows, labels)
 
 
 def test_a_step_of_ones_own(project):

@@ -29,13 +29,21 @@ for number, code in enumerate({examples!r}):
     assert project.python(program).count("example ran") == len(examples)
 
 
-@pytest.mark.parametrize(
-    "config", [b for p in PAGES for b in blocks(p, "jsonnet")], ids=lambda _: ""
-)
-def test_config_examples(project, config):
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "jsonnet")], ids=lambda p: p.name)
+def test_config_examples(project, page):
+    """They run on the reader's own scans.h5, which must come to no harm."""
     with h5py.File(project.folder / "scans.h5", "w") as file:
         file["images"], file["labels"] = np.ones((100, 8, 8), "float32"), np.arange(100) % 10
-    assert "Finished run" in project.tango(project.write("example.jsonnet", config))
+    before, modules = (project.folder / "scans.h5").read_bytes(), []
+    for code in blocks(page, "python"):
+        if name := re.match(r"# (\w+\.py)\n", code):
+            modules += ["-i", project.write(name[1], code).name]
+    for config in blocks(page, "jsonnet"):
+        path = project.write("example.jsonnet", config)
+        output = project.tango(path, *modules, env={"PYTHONPATH": ""})
+        assert "Finished run" in output
+        assert "Total: 12800.0" in output or page.name != "README.md"
+    assert (project.folder / "scans.h5").read_bytes() == before
 
 
 def test_links():

@@ -19,15 +19,15 @@ env:
   PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # Gigabytes smaller than the default.
 
 jobs:
-  lint:
+  pinned:
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make lint
+      - run: .ci/run
 
   linux:
     runs-on: ubuntu-latest

@@ -10,7 +10,7 @@ import click
 
 from tango_safeloader.cli.common import config_options, read_steps, users_output_aside
 from tango_safeloader.cli.probe import probe
-from tango_safeloader.errors import Problem, SafeLoaderError, format_problems
+from tango_safeloader.errors import Problem, SafeLoaderError, explain, format_problems
 from tango_safeloader.machine import usable_cpus
 from tango_safeloader.pickling.checker import FORK_HAZARD, Handle, format_handles
 from tango_safeloader.steps.graph import ConfigStep
@@ -59,6 +59,10 @@ def check(
         click.echo(json.dumps({"ok": not failed, "steps": list(map(asdict, findings))}, indent=2))
     else:
         click.echo("\n".join(line for finding in findings for line in _lines(finding)))
+        if workers and not any(finding.workers for finding in findings):
+            click.echo("No worker was started: no dataset that can be sent exists before the run.")
+        if later := [finding.name for finding in findings if finding.run_time]:
+            click.echo(f"Only a run can finish checking: {', '.join(later)}")
         click.echo(f"Problems in: {', '.join(failed)}" if failed else "No problems found.")
     sys.exit(1 if failed else 0)
 
@@ -70,7 +74,7 @@ def _examine(step: ConfigStep, start_workers: bool) -> Finding:
             raise SafeLoaderError(step.error)
         plan = plan_step(step.arguments, step.keys)
     except Exception as error:
-        finding.ok, finding.errors = False, [str(error)]
+        finding.ok, finding.errors = False, [explain(error)]
         return finding
     reports = plan.reports()
     finding.loaders, finding.run_time = plan.loaders or plan.implied, plan.pending

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from tango_safeloader.errors import explain
 from tango_safeloader.steps.graph import ConfigStep, read_config
 
 
@@ -40,7 +41,7 @@ def read_steps(
     try:
         return list(read_config(os.path.abspath(path), packages, overrides, variables))
     except Exception as error:
-        raise click.ClickException(f"Cannot read {path}: {error}") from None
+        raise click.ClickException(f"Cannot read {path}: {explain(error)}") from None
 
 
 @contextmanager

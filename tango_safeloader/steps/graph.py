@@ -12,7 +12,7 @@ from tango.settings import TangoGlobalSettings
 from tango.step import Step, StepIndexer
 from tango.step_graph import StepGraph
 
-from tango_safeloader.errors import InputError
+from tango_safeloader.errors import InputError, explain
 from tango_safeloader.inputs import refuse_unknown
 from tango_safeloader.steps.arguments import is_pending
 from tango_safeloader.steps.base import with_defaults
@@ -70,7 +70,7 @@ def read_config(
                 _check_splits(found.arguments)
             found.keys = step._step_keys(step.kwargs) if isinstance(step, SafeLoaderStep) else None
         except Exception as error:
-            step, found.error = _Unreadable(step_name=name), str(error) or repr(error)
+            step, found.error = _Unreadable(step_name=name), explain(error)
         finally:
             only_looking.reset(token)
         steps[name] = step
