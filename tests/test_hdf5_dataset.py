@@ -24,7 +24,8 @@ from tango_safeloader.errors import (
     UnpicklableError,
 )
 from tango_safeloader.handles.slots import file_bound
-from tango_safeloader.hdf5.paths import expand_paths, files_behind
+from tango_safeloader.hdf5.links import files_behind
+from tango_safeloader.hdf5.paths import expand_paths
 from tango_safeloader.hdf5.readers import MappedReader, Reader
 
 GZIP = dict(chunks=(8, 512), compression="gzip")

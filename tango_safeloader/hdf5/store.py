@@ -17,7 +17,8 @@ from tango_safeloader.handles.recipe import read_stored
 from tango_safeloader.hdf5 import arena
 from tango_safeloader.hdf5.cache import Cache
 from tango_safeloader.hdf5.chunks import ChunkReader
-from tango_safeloader.hdf5.layout import Layout, find_dataset, opened, release
+from tango_safeloader.hdf5.layout import Layout
+from tango_safeloader.hdf5.lookup import find_dataset, opened, release
 from tango_safeloader.hdf5.open_file import OpenFile, open_lazily, path_shown
 from tango_safeloader.hdf5.readers import groups
 

@@ -12,7 +12,8 @@ from torch.utils.data import Subset
 
 from tango_safeloader.errors import InputError
 from tango_safeloader.hdf5.dataset import HDF5Dataset, parse_fields
-from tango_safeloader.hdf5.paths import expand_paths, files_behind
+from tango_safeloader.hdf5.links import files_behind
+from tango_safeloader.hdf5.paths import expand_paths
 from tango_safeloader.inputs import Raw, integer, located
 from tango_safeloader.loading import components
 from tango_safeloader.steps.arguments import is_pending

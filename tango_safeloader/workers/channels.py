@@ -13,8 +13,6 @@ import selectors
 import signal
 import socket
 import time
-import weakref
-from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -29,57 +27,6 @@ _SIGNAL_CAUSES = {
     "SIGKILL": " The usual cause is a lack of memory: try fewer workers or smaller batches.",
     "SIGBUS": " The usual cause is a mapped file that was truncated, or full shared memory.",
 }
-
-
-class Undecided:
-    """A queue or event whose use is not known yet.
-
-    A loader makes its queues before its workers, as any program does. If one is handed to a loader
-    worker, it becomes a channel. If it is used in any other way, it becomes the standard kind.
-    """
-
-    def __init__(self, standard: Callable[[], Any]) -> None:
-        self._standard = standard
-        self._cancelled = False
-        self.actual: Any = None
-        _undecided.add(self)
-
-    @staticmethod
-    def settle_all() -> None:
-        """Before a fork, after which each process would make a queue of its own."""
-        for undecided in list(_undecided):
-            undecided.decided()
-
-    def become(self, channel: Callable[[], Any]) -> Any:
-        if self.actual is None:
-            self.actual = channel()
-        return self.actual
-
-    def cancel_join_thread(self) -> None:
-        self._cancelled = True
-        if self.actual is not None:
-            self.actual.cancel_join_thread()
-
-    def decided(self) -> Any:
-        if self.actual is None:
-            self.actual = self._standard()
-            if self._cancelled:
-                self.actual.cancel_join_thread()
-        return self.actual
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        value = getattr(self.decided(), name)
-        if callable(value):
-            vars(self)[name] = value
-        return value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list.pop, ([self.decided()],)
-
-
-_undecided: "weakref.WeakSet[Undecided]" = weakref.WeakSet()
 
 
 class Link:

@@ -7,8 +7,8 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 from tango_safeloader.errors import InputError, did_you_mean
-from tango_safeloader.workers.channels import Undecided
 from tango_safeloader.workers.process import Process
+from tango_safeloader.workers.undecided import Undecided
 
 START_METHODS = ("auto", "forkserver", "spawn", "fork")
 

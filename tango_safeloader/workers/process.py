@@ -16,10 +16,11 @@ from tango_safeloader.errors import SafeLoaderWarning, format_problems
 from tango_safeloader.pickling.checker import fork_hazards
 from tango_safeloader.pickling.survey import Survey
 from tango_safeloader.workers import environment
-from tango_safeloader.workers.channels import Done, Link, Results, Undecided
+from tango_safeloader.workers.channels import Done, Link, Results
 from tango_safeloader.workers.child import SHARED_ARGUMENTS, LoaderWorker, run_target
 from tango_safeloader.workers.shipment import Shipment
 from tango_safeloader.workers.transfer import Codec
+from tango_safeloader.workers.undecided import Undecided
 
 _CHANNELS = ("index_queue", "data_queue", "done_event")
 _LOOP_PARAMETERS = {*_CHANNELS, *SHARED_ARGUMENTS, "worker_id", "num_workers"}
