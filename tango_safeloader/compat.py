@@ -9,6 +9,7 @@ import inspect
 import os
 import pkgutil
 import platform
+import re
 import sys
 from importlib import metadata
 
@@ -50,7 +51,7 @@ _PARTS = {
         *(f"{_ITERATOR}().{name}" for name in _ITERATOR_FIELDS),
         "torch.utils.data:_DatasetKind.create_fetcher",
         "torch.utils.data:DataLoader._index_sampler",
-        "torch.utils.data:DataLoader()._DataLoader__initialized",
+        "torch.utils.data:DataLoader().__initialized",
         "torch.utils.data:DataLoader()._iterator",
         "torch.utils.data._utils.collate:default_collate_fn_map",
         "torch.utils.data._utils.signal_handling:_remove_worker_pids",
@@ -103,10 +104,13 @@ def _exists(part: str) -> bool:
 
 
 def _uses_field(cls: type, field: str) -> bool:
-    """Whether a method names the attribute, since making an instance would start workers."""
-    members = (member for base in cls.__mro__ for member in vars(base).values())
-    methods = map(inspect.unwrap, filter(inspect.isfunction, members))
-    return any(field in method.__code__.co_names for method in filter(inspect.isfunction, methods))
+    """Read in the source: an instance would start workers, and a tracer may wrap the methods."""
+    used = re.compile(rf"self\.{field}\b")
+    try:
+        sources = (inspect.getsource(sys.modules[base.__module__]) for base in cls.__mro__[:-1])
+        return any(map(used.search, sources))
+    except (KeyError, OSError, TypeError):  # With no source to read, nothing is known against it.
+        return True
 
 
 def _version(owner: str) -> str:

@@ -8,6 +8,8 @@ from tango.step import Step
 
 from tango_safeloader.errors import InputError
 
+_UNLABELLED = -100  # torch's loss skips these rows.
+
 
 class MakeStripes(Step[str]):
     """Writes noisy 16x16 images of stripes at one of four angles, and returns the file's path."""
@@ -54,13 +56,14 @@ class Classifier(Model):
 def _labels(y: torch.Tensor, classes: int) -> torch.Tensor:
     if y.numel() != len(y):
         raise InputError(f"y must have one label in each row; it has {y[0].numel()} numbers.")
-    given = y.reshape(-1).double()
-    if len(wrong := given[(given != given.round()) | (given < 0) | (given >= classes)]):
+    given = y.reshape(-1).cpu().double()
+    known = (given == given.round()) & (given >= 0) & (given < classes)
+    if len(wrong := given[~known & (given != _UNLABELLED)]):
         raise InputError(
             f"y has the label {wrong[0].item():g}, but with classes={classes} labels must be "
             f"whole numbers from 0 to {classes - 1}."
         )
-    return given.long()
+    return y.reshape(-1).long()
 
 
 class Report(Step[None]):

@@ -1,6 +1,4 @@
 import platform
-import subprocess
-import sys
 from importlib import metadata
 
 REMOVE_PARTS = """
@@ -17,6 +15,12 @@ class Renamed:
 
 tango.common.lazy.Lazy = Renamed
 
+def traced(method):
+    return lambda *args, **kwargs: method(*args, **kwargs)
+
+for name in ("__init__", "__iter__"):  # Wrapped, which is not missing.
+    setattr(torch.utils.data.DataLoader, name, traced(getattr(torch.utils.data.DataLoader, name)))
+
 try:
     import tango_safeloader
 except ImportError as error:
@@ -24,12 +28,10 @@ except ImportError as error:
 """
 
 
-def test_importing_names_every_missing_private_part_and_its_version():
-    done = subprocess.run(
-        [sys.executable, "-c", REMOVE_PARTS], capture_output=True, text=True, timeout=120
-    )
+def test_importing_names_every_missing_private_part_and_its_version(project):
+    output = project.python(REMOVE_PARTS)
     torch, tango = (f"{name} {metadata.version(name)}" for name in ("torch", "ai2-tango"))
-    assert [line.strip() for line in done.stdout.splitlines() if " has no " in line] == [
+    assert [line.strip() for line in output.splitlines() if " has no " in line] == [
         f"Python {platform.python_version()} has no "
         "multiprocessing.reduction.ForkingPickler._extra_reducers",
         f"{torch} has no torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
@@ -37,4 +39,4 @@ def test_importing_names_every_missing_private_part_and_its_version():
         f"{torch} has no torch.utils.data._utils.signal_handling._remove_worker_pids",
         f"{tango} has no tango.common.lazy.Lazy()._params",
         f"{tango} has no tango.step.Step._run_with_work_dir",
-    ], done.stderr
+    ], output

@@ -58,7 +58,7 @@ def test_own_file_learns_handwritten_digits(project):
 )
 def test_the_example_model_names_what_is_wrong_with_the_labels(labels, message):
     model, rows = Classifier(classes=2), torch.ones(2, 3)
-    assert model(rows, torch.tensor([[0.0], [1.0]]))["loss"] > 0
+    assert model(rows, torch.tensor([[-100.0], [1.0]]))["loss"] > 0
     with pytest.raises(InputError, match=message):
         model(rows, labels)
 

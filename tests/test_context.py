@@ -217,11 +217,11 @@ def test_fork_inherits_everything_and_warns_of_unsafe_handles_only(rows_file):
     assert "dataset.reopened" not in text
 
 
-@linux
 def test_a_worker_collects_garbage_though_its_server_imported_without():
     assert in_worker(lambda: gc.isenabled())
 
 
+@linux
 def test_preloaded_modules_are_imported_once(project):
     project.write("heavy.py", "print('imported', flush=True)")
     program = """

@@ -33,7 +33,7 @@ for number, code in enumerate({examples!r}):
 def test_config_examples(project, page):
     """They run on the reader's own scans.h5, which must come to no harm."""
     with h5py.File(project.folder / "scans.h5", "w") as file:
-        file["images"], file["labels"] = np.ones((100, 8, 8), "float32"), np.arange(100) % 10
+        file["images"], file["labels"] = np.full((100, 8, 8), 255, "uint8"), np.arange(100) % 10
     before, modules = (project.folder / "scans.h5").read_bytes(), []
     for code in blocks(page, "python"):
         if name := re.match(r"# (\w+\.py)\n", code):
@@ -42,7 +42,7 @@ def test_config_examples(project, page):
         path = project.write("example.jsonnet", config)
         output = project.tango(path, *modules, env={"PYTHONPATH": ""})
         assert "Finished run" in output
-        assert "Total: 12800.0" in output or page.name != "README.md"
+        assert "Total: 6400.00" in output or page.name != "README.md"
     assert (project.folder / "scans.h5").read_bytes() == before
 
 

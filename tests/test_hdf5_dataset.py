@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 import pytest
 from tango.common.det_hash import det_hash
+from torch.utils.data import Subset
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader, lazy
 from tango_safeloader.errors import (
@@ -301,12 +302,14 @@ def test_advice_is_given_only_where_shuffling_is_slow(tmp_path):
 
 @pytest.mark.filterwarnings("error:Shuffled reads")
 def test_shuffling_more_files_than_stay_open_is_warned_of(tmp_path):
-    paths = [write(tmp_path / "a.h5")] * file_bound()
-    iter(SafeDataLoader(HDF5Dataset(paths, "labels"), shuffle=True))
-    dataset = HDF5Dataset([*paths, paths[0]], "labels")
+    paths = [write(tmp_path / f"{number}.h5", rows=2) for number in range(file_bound() + 1)]
+    dataset = HDF5Dataset(paths, "labels")
+    iter(SafeDataLoader(HDF5Dataset(paths[1:], "labels"), shuffle=True))
+    iter(SafeDataLoader(Subset(dataset, range(2, len(dataset))), shuffle=True))
     iter(SafeDataLoader(dataset, sampler=BlockShuffleSampler(dataset)))
-    with pytest.warns(SafeLoaderWarning, match=f"{len(paths) + 1} HDF5 files will be slow"):
-        iter(SafeDataLoader(dataset, shuffle=True))
+    for rows in (dataset, Subset(dataset, range(1, len(dataset)))):
+        with pytest.warns(SafeLoaderWarning, match=f"{len(paths)} HDF5 files will be slow"):
+            iter(SafeDataLoader(rows, shuffle=True))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

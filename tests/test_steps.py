@@ -281,6 +281,18 @@ def test_a_result_with_a_file_open_for_writing_is_not_cached(request, tmp_path, 
     assert (tmp_path / "log.txt").read_text() == "precious\n"
 
 
+@pytest.mark.parametrize("mode", ["w", "w+", "ab+"])
+def test_a_writer_is_not_cached_as_an_iterator_of_lines(tmp_path, mode):
+    with open(tmp_path / "log.txt", mode) as log:
+
+        class Writes(SafeLoaderStep):
+            def run(self):
+                return log
+
+        with pytest.raises(UnpicklableError, match=r"log\.txt is open for writing"):
+            Writes().result(LocalWorkspace(tmp_path / "space"))
+
+
 def test_an_iterator_is_judged_by_its_items_since_only_they_are_cached(tmp_path):
     with open(tmp_path / "log.txt", "w") as log:
 

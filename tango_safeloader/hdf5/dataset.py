@@ -102,8 +102,8 @@ class HDF5Dataset(ColumnarDataset):
         starts = shuffling.block_starts(self._hdf5)
         return starts[starts < len(self)]  # A subclass may be shorter.
 
-    def _shuffle_advice(self) -> str | None:
-        return shuffling.advice(self._hdf5)
+    def _shuffle_advice(self, rows: np.ndarray | None = None) -> str | None:
+        return shuffling.advice(self._hdf5, rows)
 
 
 # Cached results and step ids contain this name, so it stays whichever file holds the class.

@@ -26,13 +26,17 @@ def block_starts(store: Store) -> np.ndarray:
     return np.concatenate(starts)
 
 
-def advice(store: Store) -> str | None:
-    """Why a full shuffle will be slow, if it will be."""
-    return _too_many_files(store) or _chunks_too_large(store)
+def advice(store: Store, rows: np.ndarray | None) -> str | None:
+    """Why a full shuffle of these rows, or of all, will be slow, if it will be."""
+    return " ".join(filter(None, (_too_many_files(store, rows), _chunks_too_large(store)))) or None
 
 
-def _too_many_files(store: Store) -> str | None:
-    if (count := len(store.files)) <= file_bound():
+def _too_many_files(store: Store, rows: np.ndarray | None) -> str | None:
+    count = len(store.files)
+    if count > file_bound() and rows is not None:
+        files = store.starts.searchsorted(rows % max(1, store.length), "right")
+        count = int(np.count_nonzero(np.bincount(files)))
+    if count <= file_bound():
         return None
     return (
         f"Shuffled reads of {count:,} HDF5 files will be slow: only {file_bound()} stay open, so "

@@ -23,8 +23,8 @@ class ColumnarDataset(Dataset[Any], ABC):
         """The first row of each run of rows that is stored together, in increasing order."""
 
     @abstractmethod
-    def _shuffle_advice(self) -> str | None:
-        """Why shuffled reads will be slow and what to do about it, if they will be."""
+    def _shuffle_advice(self, rows: np.ndarray | None = None) -> str | None:
+        """Why shuffled reads of these rows, or of all, will be slow, if they will be."""
 
 
 class Source(NamedTuple):

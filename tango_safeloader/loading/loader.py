@@ -185,7 +185,7 @@ class SafeDataLoader(DataLoader):
                 type(sampler) is Shard and sampler.shuffle
             )
             if shuffled and source:
-                self._warn_once(source.dataset._shuffle_advice())
+                self._warn_once(source.dataset._shuffle_advice(source.rows))
         return settings, key
 
     def _warn_once(self, message: str | None) -> None:

@@ -115,6 +115,8 @@ class SafeLoaderStep(CheckedStep[T]):
         # Tango's cache reads any iterator to its end, except in torch's format.
         drained = self.cache_results and not isinstance(self.format, TorchFormat)
         if inspect.isgenerator(result) or (drained and issubclass(type(result), Iterator)):
+            if hasattr(type(result), "write"):  # A file, whose lines a writer would not give.
+                self._cacheable(result)
             return self._continue_safely(result, defaults)
         return self._cacheable(result)
 

@@ -114,8 +114,10 @@ def _describe_text(file: io.TextIOWrapper) -> Recipe | None:
         return recipe
     try:
         recipe_of(file.buffer)  # Refuses writers and pipes.
-    except OpenForWriting:  # Under the mode that the user wrote.
-        refuse_writer(getattr(file, "name", None), getattr(file, "mode", "wt"), file.closed)
+    except OpenForWriting:
+        if hasattr(file, "mode"):  # From open(), so it has the mode that the user wrote.
+            refuse_writer(getattr(file, "name", None), file.mode, file.closed)
+        raise
     if type(file) is not io.TextIOWrapper:
         return None
     if file.closed:
