@@ -43,6 +43,7 @@ _PARTS = {
         "multiprocessing.spawn:get_preparation_data",
         "random:_inst",
     ],
+    "h5py": ["h5py._objects:phil"],
     "numpy": ["numpy.random.mtrand:_rand._bit_generator"],
     "torch": [
         f"{_ITERATOR}._next_data",

@@ -31,7 +31,8 @@ def test_the_quickstart_learns_in_a_git_root_with_no_commit_or_origin(project):
     output = project.tango("configs/quickstart.jsonnet")
     assert accuracy(output) > 90
     assert "Training: 100%" in output
-    assert not re.search("Traceback|(?<!Deprecation)Warning|ERROR", output)  # Tango uses utcnow().
+    # Tango's own utcnow() and torch.load() draw those two in some versions.
+    assert not re.search("Traceback|(?<!Deprecation)(?<!Future)Warning|ERROR", output)
 
 
 def test_own_file_learns_handwritten_digits(project):

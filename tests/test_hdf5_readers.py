@@ -4,6 +4,7 @@ import os
 import warnings
 import zlib
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import h5py
 import numpy as np
@@ -144,6 +145,21 @@ def test_files_that_differ_in_storage(tmp_path, dtypes):
     with h5py.File(paths[3], "w") as file:
         file.create_dataset("x", (0, 5), dtypes[0])
     assert_reads_as_h5py([paths[3], paths[0], paths[3], *paths[1:]], "x")
+
+
+def test_no_thread_reads_a_raw_chunk_while_another_is_inside_hdf5(tmp_path):
+    """HDF5 is not thread-safe, and before 3.16 h5py's read_direct_chunk takes no lock."""
+    values = np.arange(64, dtype="u1").reshape(8, 8)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(8, 4), compression=1)
+    dataset = assert_reads_as_h5py(tmp_path / "a.h5", "x")
+    reader = reader_of(dataset)
+    with ThreadPoolExecutor(1) as pool:
+        with h5py._objects.phil:
+            reading = pool.submit(reader.band, 0)
+            assert not wait([reading], timeout=0.3).done
+        assert (reading.result(timeout=60) == values).all()
+    assert reader.fallbacks == 0
 
 
 @pytest.mark.parametrize("cache_bytes", [0, "auto", 1_500_000])

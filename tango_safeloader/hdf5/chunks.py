@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from h5py._objects import phil
 
 from tango_safeloader.hdf5.chunk_index import ChunkIndex
 from tango_safeloader.hdf5.filters import Pipeline
@@ -115,7 +116,9 @@ class ChunkReader(Reader):
         # A writer may leave chunks at the edge unfiltered, and h5py does not tell if it did.
         if pipeline and (pipeline.verifies or not self._at_edge(origin)):
             try:
-                data = pipeline.decode(*self._read_raw(origin))
+                with phil:  # HDF5 is not thread-safe, and before 3.16 h5py forgets to lock.
+                    stored = self._read_raw(origin)
+                data = pipeline.decode(*stored)
                 if len(data) == self._chunk_bytes:
                     return data
             except Exception:  # Never written, or corrupt: h5py knows which.
