@@ -119,6 +119,11 @@ def test_automatic_caches_share_a_quarter_of_this_ranks_memory(tmp_path, monkeyp
     assert datasets[2]._hdf5.cache().size > 2 * sizes[1]
 
 
+@pytest.mark.parametrize("size", ["4e5", np.array(400_000), torch.tensor(4e5)], ids=repr)
+def test_the_size_may_be_anything_that_converts_to_a_number(tmp_path, size):
+    assert make(tmp_path, cache_bytes=size)._hdf5.cache().size == 400_000
+
+
 def test_a_copy_by_plain_pickle_has_a_cache_of_its_own(tmp_path):
     dataset = make(tmp_path)
     read_epoch(dataset)

@@ -1,19 +1,21 @@
 """The cache of one dataset: how much memory it gets, and how its fields divide that."""
 
+import math
 import os
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from tango_safeloader import machine
+from tango_safeloader.errors import InputError
 from tango_safeloader.hdf5 import arena
 from tango_safeloader.hdf5.layout import Layout
 from tango_safeloader.hdf5.ring import Ring, table_bytes
-from tango_safeloader.inputs import number
 
 _AUTO_SHARE = 0.25
 _OVERFLOW_SHARE = 0.75  # Data that cannot fit anyway leaves room for the next dataset.
@@ -23,8 +25,13 @@ def parse_cache_bytes(value: Any) -> int | str:
     """``"auto"`` or a whole number, from the forms in which a config may give it."""
     if isinstance(value, str) and value == "auto":
         return "auto"
-    expected = '"auto" or a number of bytes, such as 2e9, or 0 for no cache'
-    return int(number("cache_bytes", value, expected))
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and 0 <= float(value) < math.inf:
+            return int(float(value))
+    raise InputError(
+        f'cache_bytes must be "auto" or a number of bytes, such as 2e9, or 0 for no cache; '
+        f"got {value!r}."
+    )
 
 
 @dataclass
