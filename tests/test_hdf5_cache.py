@@ -20,7 +20,7 @@ from tango_safeloader.hdf5.ring import table_bytes
 from tango_safeloader.workers import segment
 
 pytestmark = [
-    pytest.mark.skipif(not arena.can_share(), reason="needs anonymous shared files"),
+    pytest.mark.skipif(not segment.in_memory(), reason="needs anonymous shared files"),
     pytest.mark.filterwarnings("ignore:Shuffled reads"),
 ]
 

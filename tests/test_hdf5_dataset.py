@@ -6,9 +6,7 @@ import os
 import pickle
 import pickletools
 import re
-import subprocess
 import sys
-import textwrap
 
 import h5py
 import numpy as np
@@ -313,7 +311,7 @@ def test_shuffling_more_files_than_stay_open_is_warned_of(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_thousands_of_files_under_a_low_descriptor_limit(tmp_path):
+def test_thousands_of_files_under_a_low_descriptor_limit(project, tmp_path):
     with h5py.File(tmp_path / "model", "w") as file:
         # A filter makes it use the cache, and this one leaves a single number's bytes as they are.
         file.create_dataset("number", data=np.array([0x1122334455667788]), shuffle=True)
@@ -340,6 +338,4 @@ def test_thousands_of_files_under_a_low_descriptor_limit(tmp_path):
         each = ConcatDataset([HDF5Dataset(f"{number:04}.h5", "number") for number in range(1000)])
         assert list(numbers(each, num_workers=2)) == list(range(1000))
     """
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
-    assert done.returncode == 0, done.stderr
+    project.python(script)

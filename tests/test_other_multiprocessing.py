@@ -1,7 +1,6 @@
 """`Pool` and `ProcessPoolExecutor` inside a step behave as they do without the package."""
 
 import json
-import subprocess
 import sys
 
 OBSERVE = """
@@ -65,26 +64,19 @@ def work():
 """
 
 
-def observed(folder, step):
-    folder.mkdir()
-    (folder / "observing.py").write_text(OBSERVE)
-    (folder / "work_step.py").write_text(step)
-    (folder / "config.json").write_text('{"steps": {"work": {"type": "work"}}}')
-    done = subprocess.run(
-        [sys.executable, "-m", "tango", "run", "config.json", "-i", "work_step"],
-        cwd=folder,
-        capture_output=True,
-        errors="replace",
-        timeout=150,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads((folder / "seen.json").read_text())
+def observed(project, step):
+    project.write("observing.py", OBSERVE)
+    project.write("work_step.py", step)
+    config, seen = project.config(work={"type": "work"}), project.folder / "seen.json"
+    seen.unlink(missing_ok=True)
+    project.run(sys.executable, "-m", "tango", "run", config, "-i", "work_step")
+    return json.loads(seen.read_text())
 
 
-def test_pools_in_a_safe_step_are_the_standard_ones(tmp_path):
-    without = observed(tmp_path / "without", STOCK_STEP)
+def test_pools_in_a_safe_step_are_the_standard_ones(project):
+    without = observed(project, STOCK_STEP)
     for kind in ("pool", "executor"):
         assert [result["square"] for result in without[kind]] == [0, 1, 4, 9]
         assert without[f"{kind}_error"] == "TypeError"
         assert without[f"{kind}_lambda"] is not None
-    assert observed(tmp_path / "with", SAFE_STEP) == without
+    assert observed(project, SAFE_STEP) == without

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -121,22 +120,13 @@ def load():
 
 
 @pytest.fixture
-def seen(tmp_path):
+def seen(project):
     if sys.platform == "linux":
-        (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE)
-    (tmp_path / "load_step.py").write_text(STEP)
-    (tmp_path / "config.json").write_text('{"steps": {"load": {"type": "load"}}}')
-    command = [sys.executable, "-m", "tango", "run", "config.json"]
-    done = subprocess.run(
-        [*command, "-i", "tango_safeloader", "-i", "load_step"],
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(tmp_path)},
-        capture_output=True,
-        errors="replace",
-        timeout=170,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads((tmp_path / "seen.json").read_text())
+        project.write("sitecustomize.py", SITECUSTOMIZE)
+    project.write("load_step.py", STEP)
+    command = (sys.executable, "-m", "tango", "run", project.config(load={"type": "load"}))
+    project.run(*command, "-i", "tango_safeloader", "-i", "load_step")
+    return json.loads((project.folder / "seen.json").read_text())
 
 
 def test_spawned_workers_need_nothing_that_only_linux_has(seen):

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from tango_safeloader.compat import register_at_fork
-from tango_safeloader.workers import segment
 from tango_safeloader.workers.segment import Segment
 
 if sys.platform != "win32":
@@ -83,10 +82,6 @@ class SharedArena(PrivateArena):
     def clear(self, offset: int, size: int) -> None:
         with suppress(OSError, AttributeError):
             self._map.madvise(mmap.MADV_REMOVE, offset, size)
-
-
-def can_share() -> bool:
-    return segment.in_memory()
 
 
 def allocate(size: int, shared: bool) -> tuple[PrivateArena, int]:

@@ -16,6 +16,7 @@ from tango_safeloader.errors import InputError
 from tango_safeloader.hdf5 import arena
 from tango_safeloader.hdf5.layout import Layout
 from tango_safeloader.hdf5.ring import Ring, table_bytes
+from tango_safeloader.workers import segment
 
 _AUTO_SHARE = 0.25
 _OVERFLOW_SHARE = 0.75  # Data that cannot fit anyway leaves room for the next dataset.
@@ -55,7 +56,7 @@ class Cache:
     ) -> None:
         self.places: dict[tuple[int, int], tuple[Ring, int]] = {}
         """For a file and a field that are cached, the ring and the file's first band in it."""
-        self.shared = arena.can_share()
+        self.shared = segment.in_memory()
         self.size = 0
         demands = _demands(layouts, lengths)
         if not demands:

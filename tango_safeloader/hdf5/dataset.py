@@ -8,7 +8,7 @@ import numpy as np
 
 from tango_safeloader.errors import InputError
 from tango_safeloader.handles.recipe import bound_for_process
-from tango_safeloader.hdf5 import arena, shuffling
+from tango_safeloader.hdf5 import shuffling
 from tango_safeloader.hdf5.cache import parse_cache_bytes
 from tango_safeloader.hdf5.layout import Layout
 from tango_safeloader.hdf5.open_file import path_shown
@@ -16,6 +16,7 @@ from tango_safeloader.hdf5.paths import file_proxies
 from tango_safeloader.hdf5.store import Store, as_array
 from tango_safeloader.loading.collate import SafeCollator
 from tango_safeloader.loading.columnar import ColumnarDataset, empty_tensor
+from tango_safeloader.workers import segment
 
 
 class HDF5Dataset(ColumnarDataset):
@@ -66,7 +67,7 @@ class HDF5Dataset(ColumnarDataset):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_hdf5": self._hdf5.encode()}
-        if bound_for_process() and arena.can_share():
+        if bound_for_process() and segment.in_memory():
             state["_hdf5_cache"] = self._hdf5.cache()
         return state
 

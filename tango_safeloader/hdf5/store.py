@@ -14,13 +14,13 @@ import torch
 from tango_safeloader.compat import register_at_fork
 from tango_safeloader.errors import InputError
 from tango_safeloader.handles.recipe import read_stored
-from tango_safeloader.hdf5 import arena
 from tango_safeloader.hdf5.cache import Cache
 from tango_safeloader.hdf5.chunks import ChunkReader
 from tango_safeloader.hdf5.layout import Layout
 from tango_safeloader.hdf5.lookup import find_dataset, opened, release
 from tango_safeloader.hdf5.open_file import OpenFile, open_lazily, path_shown
 from tango_safeloader.hdf5.readers import groups
+from tango_safeloader.workers import segment
 
 FORMAT = 1
 
@@ -215,7 +215,7 @@ def _common_layouts(files: set[tuple[Layout, ...]]) -> list[Layout | None]:
 
 def _before_fork() -> None:
     """Forked workers can share only a cache that exists already."""
-    if arena.can_share():
+    if segment.in_memory():
         for store in list(_stores):
             store.cache()
 
