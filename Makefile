@@ -7,13 +7,16 @@ export PATH := $(BIN):$(PATH)
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ecosystem matrix lint hooks bench clean
+.PHONY: demo test test-fast test-ecosystem matrix lint hooks bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/tango run configs/quickstart.jsonnet -i tango_safeloader
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-fast: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
 
 test-ecosystem: $(ECOSYSTEM)/.installed
 	$(ECOSYSTEM)/bin/python -m pytest -q --timeout 900 tests/ecosystem $(ARGS)

@@ -10,6 +10,13 @@ import pytest
 from harness import Project
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "project" in item.fixturenames:  # Each new interpreter takes seconds to import torch.
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # The leak checks collect often, and need not look at the libraries each time.
 
@@ -21,9 +28,9 @@ def private_settings(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, request):
     """An empty folder in which to run real commands. They must leave nothing behind."""
-    project = Project(tmp_path)
+    project = Project(tmp_path, request.path.parent / "programs")
     yield project
     project.assert_nothing_left()
 

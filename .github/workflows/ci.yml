@@ -24,6 +24,8 @@ jobs:
     timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # A test runs the released commits.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
@@ -43,6 +45,8 @@ jobs:
           - { python: "3.14", row: "3.14" }
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # A test runs the released commits.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
@@ -60,6 +64,8 @@ jobs:
       PYTHONUTF8: "1"
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # A test runs the released commits.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
@@ -67,7 +73,7 @@ jobs:
       - run: tango run configs/quickstart.jsonnet -i tango_safeloader
       - run: >-
           python -m pytest -q
-          tests/test_platforms.py tests/test_other_multiprocessing.py tests/test_compat.py
+          tests/workers/test_platforms.py tests/workers/test_other_multiprocessing.py tests/test_compat.py
 
   ecosystem:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
@@ -75,6 +81,8 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # A test runs the released commits.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parent.parent
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parent.parent
 TIMEOUT = 170
 
 
@@ -37,8 +38,9 @@ def wait_until(condition, seconds=120):
 
 
 class Project:
-    def __init__(self, folder):
+    def __init__(self, folder, programs=None):
         self.folder = folder
+        self.programs = programs
         self.temporary = Path(tempfile.mkdtemp())  # Short, since it may hold sockets.
         self.mark = uuid.uuid4().hex
 
@@ -48,6 +50,15 @@ class Project:
         path.write_text(textwrap.dedent(text), encoding="utf-8")
         return path
 
+    def add(self, *names):
+        """Copy files from the `programs` folder beside the test. Returns the first one's path."""
+        copies = [shutil.copy(self.programs / name, self.folder) for name in names]
+        return Path(copies[0])
+
+    def script(self, name, *arguments, **options):
+        """Run a file of the `programs` folder beside the test, from the project's folder."""
+        return self.run(sys.executable, self.add(name), *arguments, **options)
+
     def config(self, name="config.json", /, **steps):
         return self.write(name, json.dumps({"steps": steps}))
 
@@ -55,7 +66,7 @@ class Project:
         environment = {
             **os.environ,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": os.pathsep.join([str(self.folder), str(ROOT / "tests")]),
+            "PYTHONPATH": os.pathsep.join([str(self.folder), str(SUPPORT)]),
             "PYTHONUTF8": "1",
             "TMPDIR": str(self.temporary),
             "OMP_NUM_THREADS": "1",
