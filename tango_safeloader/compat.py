@@ -6,14 +6,11 @@ release that drops one then fails here, by name, and not in the middle of an epo
 
 import importlib
 import inspect
-import os
 import pkgutil
 import platform
 import re
 import sys
 from importlib import metadata
-
-register_at_fork = getattr(os, "register_at_fork", lambda **hooks: None)  # Windows never forks.
 
 _ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 _ITERATOR_FIELDS = (

@@ -1,6 +1,5 @@
 """Every exception and warning that the package raises, and the wording that they share."""
 
-import pickle
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,6 +7,11 @@ from difflib import get_close_matches
 from typing import Any
 
 from tango.common.exceptions import ConfigurationError
+
+from tango_safeloader.storage.errors import HandleError as HandleError
+from tango_safeloader.storage.errors import Refusal as Refusal
+from tango_safeloader.storage.errors import SafeLoaderWarning as SafeLoaderWarning
+from tango_safeloader.storage.errors import printable as printable
 
 _FOLD_ABOVE = 5
 
@@ -58,6 +62,9 @@ def explain(error: Exception) -> str:
 class SafeLoaderError(ConfigurationError):
     """A mistake that the user can mend. The message is complete without a traceback."""
 
+    def __str__(self) -> str:
+        return printable(self.message)
+
 
 class UnpicklableError(SafeLoaderError):
     """Some objects cannot be sent to another process. ``problems`` lists them all."""
@@ -90,23 +97,8 @@ class MissingFileError(InputError, FileNotFoundError):
     """A path or glob names no file."""
 
 
-class Refusal(pickle.PicklingError, TypeError):
-    """Reopening one handle would not give the same data. Picklers raise both base classes."""
-
-    def __init__(self, reason: str, fix: str = "") -> None:
-        super().__init__(reason, fix)
-        self.reason, self.fix = reason, fix
-
-    def __str__(self) -> str:
-        return f"{self.reason} {self.fix}".rstrip()
-
-
 class OpenForWriting(Refusal):
     """The handle writes to a plain file, which a copy could truncate."""
-
-
-class HandleError(OSError):
-    """A file cannot be reopened or read as it was."""
 
 
 class ReadOnlyError(PermissionError):
@@ -115,7 +107,3 @@ class ReadOnlyError(PermissionError):
 
 class WorkerError(RuntimeError):
     """A worker process died or could not start."""
-
-
-class SafeLoaderWarning(UserWarning):
-    """The category of every warning from this package."""

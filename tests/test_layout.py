@@ -6,15 +6,17 @@ from harness import ROOT
 import tango_safeloader
 
 LAYERS = [
-    ["compat", "errors", "machine"],
+    ["compat", "library_errors", "machine", "patches"],
+    ["storage"],
+    ["errors"],
     ["inputs"],
     ["handles"],
     ["pickling"],
     ["workers"],
     ["loading"],
-    ["hdf5"],
+    ["datasets"],
     ["steps"],
-    ["cli", "demo", "__init__"],
+    ["cli", "demo", "hdf5", "__init__"],
 ]
 
 

@@ -15,9 +15,9 @@ from rich.text import Text
 
 from tango_safeloader.cli.common import config_options, read_steps, users_output_aside
 from tango_safeloader.cli.measure import Measurement, measure
+from tango_safeloader.datasets import HDF5Dataset
+from tango_safeloader.datasets.paths import expand_paths
 from tango_safeloader.errors import InputError, SafeLoaderError
-from tango_safeloader.hdf5 import HDF5Dataset
-from tango_safeloader.hdf5.paths import expand_paths
 from tango_safeloader.inputs import integer
 from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.machine import usable_cpus

@@ -16,8 +16,8 @@ from tango_safeloader.handles.families import hdf5_files, lmdb_stores
 from tango_safeloader.handles.proxy import is_proxy, proxy_for, recipe_of
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.registration import install
-from tango_safeloader.handles.stamps import Stamp
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.storage.identity import Stamp
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from tango_safeloader.errors import Refusal
 from tango_safeloader.handles.recipe import once_per_pickle
-from tango_safeloader.handles.stamps import path_of
+from tango_safeloader.storage.identity import path_of
 
 _DELETED = " (deleted)"
 _PAGES_PER_READ = 1 << 18

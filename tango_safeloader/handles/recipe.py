@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from tango_safeloader.errors import HandleError
-from tango_safeloader.handles.stamps import Stamp
+from tango_safeloader.storage.identity import Stamp
 
 FORMAT = 1
 

@@ -6,10 +6,10 @@ from collections import OrderedDict
 from dataclasses import replace
 from typing import Any
 
-from tango_safeloader.compat import register_at_fork
 from tango_safeloader.handles import table
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.machine import descriptor_limit
+from tango_safeloader.patches import at_fork
 
 _MAX_FILES = 128
 _MAX_MEMBERS = 256  # Each open HDF5 dataset holds a chunk cache.
@@ -114,4 +114,4 @@ _shared: "weakref.WeakValueDictionary[Any, Slot]" = weakref.WeakValueDictionary(
 _opened: "weakref.WeakSet[Slot]" = weakref.WeakSet()
 _inherited: list[Any] = []
 
-register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

@@ -1,6 +1,7 @@
 """From a task to a batch. The same code runs in a worker and, with no workers, in the parent."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.utils.data import _DatasetKind, get_worker_info
 from tango_safeloader.loading.collate import SafeCollator
 from tango_safeloader.loading.columnar import Source, columnar_source
 from tango_safeloader.loading.seeding import Streams, derive
+from tango_safeloader.patches import Patch
 
 
 def reads_batches(collate_fn: Any) -> bool:
@@ -61,16 +63,17 @@ class WorkerSetup:
             # Each worker has a copy of the same generators, and would repeat the same draws.
             stored = Streams(_holders(worker.dataset, self.collate_fn), include_global=False)
             stored.seed(derive(worker.seed))
-        create = _DatasetKind.create_fetcher
 
-        def create_fetcher(kind: int, dataset: Any, *args: Any) -> Any:
+        def create_fetcher(create: Any, kind: int, dataset: Any, *args: Any) -> Any:
             stock = create(kind, dataset, *args)
             if dataset is not worker.dataset:  # A loader that the dataset itself uses.
                 return stock
             source = columnar_source(dataset) if reads_batches(stock.collate_fn) else None
             return Fetcher(stock, source, self.seeded, in_worker=True)
 
-        _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign, assignment]
+        Patch(
+            _DatasetKind, "create_fetcher", lambda create: partial(create_fetcher, create)
+        ).apply()
 
 
 def _holders(dataset: Any, collate_fn: Any) -> dict[str, Any]:

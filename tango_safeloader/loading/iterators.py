@@ -15,10 +15,10 @@ from torch.utils.data.dataloader import (
 )
 
 from tango_safeloader.errors import WorkerError
-from tango_safeloader.loading.duplicates import DuplicateWatch
 from tango_safeloader.loading.fetching import Fetcher
+from tango_safeloader.loading.sharding_check import ShardingCheck
 from tango_safeloader.loading.tasks import PrivateStream, Tasks
-from tango_safeloader.workers.channels import Results
+from tango_safeloader.workers.channels import ResultQueue
 
 _GRACE_SECONDS = 3  # For all workers together. torch allows five for each in turn.
 
@@ -64,18 +64,18 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
     def __init__(self, settings: Any) -> None:
         # torch's __del__ expects these even when starting fails.
         self._workers, self._shutdown, self._owner = [], True, os.getpid()
-        self._results: Results | None = None
+        self._results: ResultQueue | None = None
         self._has_raised = False
         self._ended_by: BaseException | None = None
         streamed = not isinstance(settings._index_sampler, Tasks)
-        self._watch = DuplicateWatch(settings) if streamed and settings.num_workers > 1 else None
+        self._watch = ShardingCheck(settings) if streamed and settings.num_workers > 1 else None
         try:
             super().__init__(settings)
         except BaseException:
             self.kill()
             raise
         actual = getattr(self._worker_result_queue, "actual", None)
-        if isinstance(actual, Results):
+        if isinstance(actual, ResultQueue):
             self._results = actual
             # Else a death is raised by a signal handler, wherever the trainer happens to be.
             _utils.signal_handling._remove_worker_pids(id(self))
@@ -102,7 +102,7 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
                 raise copy.copy(failure) from None
             if self._results and str(error).startswith("DataLoader timed out"):
                 late = self._results.links[self._task_info[self._rcvd_idx][0]]
-                raise WorkerError(f"{error}. {late.whereabouts()}") from None
+                raise WorkerError(f"{error}. {late.worker_traceback()}") from None
             raise
         if self._watch:
             self._watch.see(batch)

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset, RandomSampler
 
 from tango_safeloader.errors import InputError, SafeLoaderWarning
 from tango_safeloader.inputs import Raw, located
-from tango_safeloader.loading import defaults
+from tango_safeloader.loading import step_defaults
 from tango_safeloader.loading.collate import SafeCollator
 from tango_safeloader.loading.columnar import columnar_source
 from tango_safeloader.loading.components import build_callable, build_sampler
@@ -28,7 +28,7 @@ from tango_safeloader.loading.seeding import derive
 from tango_safeloader.loading.tasks import Tasks, row_sampler
 from tango_safeloader.machine import rank_and_world_size, usable_cpus
 from tango_safeloader.workers.context import SafeContext, resolve_start_method
-from tango_safeloader.workers.shipment import Preceded
+from tango_safeloader.workers.shared_pickle import WorkerInit
 
 logger = logging.getLogger("tango_safeloader")
 
@@ -77,7 +77,7 @@ class SafeDataLoader(DataLoader):
         given = {
             name: value for name, value in locals().items() if name not in ("self", "__class__")
         }
-        step = defaults.current()
+        step = step_defaults.current()
         self._given = None if step else given
         with located(f'step "{step.step}"' if step else None):
             options = read_options(given)
@@ -180,7 +180,7 @@ class SafeDataLoader(DataLoader):
             as_arrays = bool(source) and reads_batches(self.collate_fn) and not self.num_workers
             settings._index_sampler = Tasks(self._index_sampler, self.seed, epoch, as_arrays)
             setup = WorkerSetup(key is not None, self.collate_fn)
-            settings.worker_init_fn = Preceded(setup, self.worker_init_fn)
+            settings.worker_init_fn = WorkerInit(setup, self.worker_init_fn)
             shuffled = isinstance(sampler, RandomSampler) or (
                 type(sampler) is Shard and sampler.shuffle
             )
@@ -194,7 +194,7 @@ class SafeDataLoader(DataLoader):
             warnings.warn(message, SafeLoaderWarning, stacklevel=4)
 
 
-def _take_from_step(options: dict[str, Any], step: defaults.StepDefaults) -> None:
+def _take_from_step(options: dict[str, Any], step: step_defaults.StepDefaults) -> None:
     lent = dict(step.worker_options)
     if options["multiprocessing_context"] is not None:
         lent.pop("start_method", None)
@@ -219,7 +219,7 @@ def _choose_sampler(options: dict[str, Any], seed: int | None) -> None:
     has_own = options["sampler"] is not None or options["batch_sampler"] is not None
     if has_own or isinstance(dataset, IterableDataset):
         return
-    defaults.require_length(dataset)
+    step_defaults.require_length(dataset)
     rank, world_size = rank_and_world_size()
     shuffle = bool(options["shuffle"])
     if world_size > 1 and not _accelerate_shards():

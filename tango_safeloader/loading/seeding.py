@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import xxhash
 
-from tango_safeloader.compat import register_at_fork
 from tango_safeloader.errors import SafeLoaderWarning
 from tango_safeloader.loading.generators import find_generators
+from tango_safeloader.patches import at_fork
 
 _LOW_32 = (1 << 32) - 1
 _PATIENCE = 60  # Seconds. A dataset may itself be waiting for another thread's loader.
@@ -77,7 +77,7 @@ def _new_turn() -> None:
 
 _turn = threading.RLock()
 
-register_at_fork(after_in_child=_new_turn)
+at_fork(after_in_child=_new_turn)
 
 
 def _global_streams() -> dict[str, Stream]:

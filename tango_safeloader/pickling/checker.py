@@ -11,10 +11,10 @@ from typing import Any
 from tango_safeloader.errors import Problem, Refusal, UnpicklableError, format_problems
 from tango_safeloader.handles import table
 from tango_safeloader.handles.proxy import is_proxy, location
+from tango_safeloader.pickling.dry_load import LoadFailure
+from tango_safeloader.pickling.dry_run import DryRun
 from tango_safeloader.pickling.paths import Place
-from tango_safeloader.pickling.rehearsal import LoadFailure
-from tango_safeloader.pickling.survey import Survey
-from tango_safeloader.pickling.weights import heaviest
+from tango_safeloader.pickling.sizes import heaviest
 
 FORK_HAZARD = "Forked workers would share its state, and could silently read wrong data."
 
@@ -78,25 +78,25 @@ def check(obj: Any, name: str = "dataset") -> Report:
     It is pickled and unpickled in this process, so its own ``__getstate__`` and ``__setstate__``
     run, the latter on a copy.
     """
-    return report_on(Survey(obj), name)
+    return report_on(DryRun(obj), name)
 
 
-def report_on(survey: Survey, name: str) -> Report:
-    size = survey.rehearse()
-    report = Report(name, problems=list(_problems(survey, name)))
-    report.warnings = list(fork_hazards(survey, name))
+def report_on(dry_run: DryRun, name: str) -> Report:
+    size = dry_run.pickle_and_load()
+    report = Report(name, problems=list(_problems(dry_run, name)))
+    report.warnings = list(fork_hazards(dry_run, name))
     if size >= _LARGE_PAYLOAD:
-        report.warnings.append(_heavy(survey, name, size))
-    for place in _handles(survey):
-        where = location(survey.recipes[id(place.obj)])
+        report.warnings.append(_heavy(dry_run, name, size))
+    for place in _handles(dry_run):
+        where = location(dry_run.recipes[id(place.obj)])
         report.handles.append(Handle(place.path(name), type_name(place.obj), where))
     return report
 
 
-def fork_hazards(survey: Survey, name: str) -> Iterator[Problem]:
+def fork_hazards(dry_run: DryRun, name: str) -> Iterator[Problem]:
     """The handles that forked workers would share, and corrupt."""
-    for place in _handles(survey):
-        kind = table.named(survey.recipes[id(place.obj)].kind)
+    for place in _handles(dry_run):
+        kind = table.named(dry_run.recipes[id(place.obj)].kind)
         reopens = is_proxy(place.obj) and place.obj._proxy_slot.kind.shared
         over_python_file = getattr(_hdf5_file(place.obj, kind), "driver", None) == "fileobj"
         if over_python_file or not (kind.fork_safe or reopens):
@@ -108,11 +108,11 @@ def fork_hazards(survey: Survey, name: str) -> Iterator[Problem]:
             )
 
 
-def refusals(survey: Survey, name: str, category: type[Refusal]) -> list[Problem]:
+def refusals(dry_run: DryRun, name: str, category: type[Refusal]) -> list[Problem]:
     return [
         _problem(place, error, name)
-        for place in survey.places
-        if isinstance(error := survey.failures.get(id(place.obj)), category)
+        for place in dry_run.places
+        if isinstance(error := dry_run.failures.get(id(place.obj)), category)
     ]
 
 
@@ -139,26 +139,26 @@ def _hdf5_file(obj: Any, kind: table.Kind) -> Any:
     )
 
 
-def _handles(survey: Survey) -> Iterator[Place]:
+def _handles(dry_run: DryRun) -> Iterator[Place]:
     """The user's own handles, without those that recipes add as parts."""
 
     def is_handle(place: Place) -> bool:
-        recipe = survey.recipes.get(id(place.obj))
+        recipe = dry_run.recipes.get(id(place.obj))
         return recipe is not None and table.named(recipe.kind).is_data
 
-    for place in filter(is_handle, survey.places):
+    for place in filter(is_handle, dry_run.places):
         if place.parent is None or not is_handle(place.parent):
             yield place
 
 
-def _problems(survey: Survey, name: str) -> Iterator[Problem]:
-    for place in survey.places:
-        if (error := survey.failures.get(id(place.obj))) is not None:
+def _problems(dry_run: DryRun, name: str) -> Iterator[Problem]:
+    for place in dry_run.places:
+        if (error := dry_run.failures.get(id(place.obj))) is not None:
             yield _problem(place, error, name)
-    if survey.failures and not any(id(place.obj) in survey.failures for place in survey.places):
-        yield _problem(survey.places[0], next(iter(survey.failures.values())), name)
-    if survey.too_deep:
-        lineage = survey.places[-1].lineage()
+    if dry_run.failures and not any(id(place.obj) in dry_run.failures for place in dry_run.places):
+        yield _problem(dry_run.places[0], next(iter(dry_run.failures.values())), name)
+    if dry_run.too_deep:
+        lineage = dry_run.places[-1].lineage()
         start = lineage[min(3, len(lineage) - 1)]
         yield Problem(
             start.path(name),
@@ -197,15 +197,15 @@ def _brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}."
 
 
-def _heavy(survey: Survey, name: str, size: int) -> Problem:
+def _heavy(dry_run: DryRun, name: str, size: int) -> Problem:
     listed = ", ".join(
         f"{path} ({weight / 1e6:,.0f} MB)"
-        for path, weight in heaviest(survey, name)
+        for path, weight in heaviest(dry_run, name)
         if weight >= size / 100
     )
     return Problem(
         name,
-        type_name(survey.root),
+        type_name(dry_run.root),
         f"{size / 1e6:,.0f} MB goes to the workers each time they start"
         + (f", most of it in {listed}." if listed else "."),
         "Keep large data in a file or np.memmap. Workers share arrays, but copy other objects.",

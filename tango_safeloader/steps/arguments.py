@@ -11,11 +11,11 @@ from tango.integrations.torch import DataLoader
 from tango.step import Step, StepIndexer, WithUnresolvedSteps
 
 from tango_safeloader.inputs import located
-from tango_safeloader.loading import defaults
+from tango_safeloader.loading import step_defaults
 from tango_safeloader.loading.components import resolve_type
-from tango_safeloader.loading.defaults import StepDefaults
 from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.loading.seeding import derive
+from tango_safeloader.loading.step_defaults import StepDefaults
 from tango_safeloader.pickling.paths import is_flat
 
 _SEQUENCES = (list, tuple, set, frozenset)
@@ -81,7 +81,7 @@ class StepLoader(Lazy[Any]):
         self._step = replace(step, seed=derive(step.seed, path), loaders_seeded=0)
 
     def construct(self, **kwargs: Any) -> Any:
-        with defaults.lend(self._step), located(f'step "{self._step.step}"'):
+        with step_defaults.apply_defaults(self._step), located(f'step "{self._step.step}"'):
             loader = super().construct(**kwargs)
             if loader.num_workers:
                 loader.multiprocessing_context = loader.multiprocessing_context  # Keeps ours.
@@ -93,7 +93,7 @@ def bind_loaders(value: Any, path: str, step: StepDefaults) -> Any:
     if is_lazy_loader(value):
         return StepLoader(value, path, step)
     if issubclass(type(value), SafeDataLoader):
-        with defaults.lend(step):
+        with step_defaults.apply_defaults(step):
             return value._for_current_step()
     if type(value) is dict:
         return {key: bind_loaders(item, f"{path}[{key!r}]", step) for key, item in value.items()}

@@ -18,7 +18,7 @@ from tango_safeloader.steps.arguments import is_pending
 from tango_safeloader.steps.base import with_defaults
 from tango_safeloader.steps.hdf5_step import HDF5Step
 from tango_safeloader.steps.keys import StepKeys
-from tango_safeloader.steps.mixin import SafeLoaderStep, only_looking
+from tango_safeloader.steps.mixin import SafeLoaderStep, checking_only
 
 
 @dataclass
@@ -59,7 +59,7 @@ def read_config(
     for name in StepGraph._get_ordered_steps(needs):
         config = configs.pop(name)
         found = ConfigStep(name, str(config.get("type") if isinstance(config, Params) else config))
-        token = only_looking.set(True)
+        token = checking_only.set(True)
         try:
             step = Step.from_params(
                 StepGraph._replace_step_dependencies(config, steps), step_name=name
@@ -72,7 +72,7 @@ def read_config(
         except Exception as error:
             step, found.error = _Unreadable(step_name=name), explain(error)
         finally:
-            only_looking.reset(token)
+            checking_only.reset(token)
         steps[name] = step
         yield found
 

@@ -10,17 +10,17 @@ from tango.common import DatasetDict, RegistrableFunction
 from tango.step import Step
 from torch.utils.data import Subset
 
+from tango_safeloader.datasets.dataset import HDF5Dataset, parse_fields
+from tango_safeloader.datasets.links import files_behind
+from tango_safeloader.datasets.paths import expand_paths
+from tango_safeloader.datasets.splits import Source, divide, read_splits
 from tango_safeloader.errors import InputError
-from tango_safeloader.hdf5.dataset import HDF5Dataset, parse_fields
-from tango_safeloader.hdf5.links import files_behind
-from tango_safeloader.hdf5.paths import expand_paths
 from tango_safeloader.inputs import Raw, integer, located
 from tango_safeloader.loading import components
 from tango_safeloader.steps.arguments import is_pending
 from tango_safeloader.steps.base import CheckedStep, with_defaults
 from tango_safeloader.steps.code_identity import code_identity
 from tango_safeloader.steps.digests import content_digests, stat_digest
-from tango_safeloader.steps.splits import Source, divide, read_splits
 
 _IDENTITIES = ("content", "stat")
 

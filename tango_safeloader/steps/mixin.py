@@ -20,11 +20,11 @@ from tango_safeloader.errors import (
 )
 from tango_safeloader.handles.registration import enable_subclass
 from tango_safeloader.inputs import Raw, located, refuse_unknown
-from tango_safeloader.loading.defaults import StepDefaults
 from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.loading.options import KEYS
+from tango_safeloader.loading.step_defaults import StepDefaults
 from tango_safeloader.pickling.checker import refusals
-from tango_safeloader.pickling.survey import Survey
+from tango_safeloader.pickling.dry_run import DryRun
 from tango_safeloader.steps.arguments import bind_loaders
 from tango_safeloader.steps.base import CheckedStep, run_parameters, with_defaults
 from tango_safeloader.steps.keys import DEFAULT, StepKeys
@@ -39,7 +39,7 @@ DEFAULT_SEED = 42
 _Count: TypeAlias = Raw[int | str | None]
 _Options: TypeAlias = Raw[dict[str, Any] | None]
 
-only_looking: ContextVar[bool] = ContextVar("only_looking", default=False)
+checking_only: ContextVar[bool] = ContextVar("checking_only", default=False)
 """Set by ``tango-safeloader check``, which reports on steps and does not run them."""
 
 
@@ -73,7 +73,7 @@ class SafeLoaderStep(CheckedStep[T]):
         ours = kwargs.keys() & self._OPTIONAL_KEYS.keys() - run_parameters(type(self)).keys()
         self._given_keys = {key: kwargs.pop(key) for key in sorted(ours)}
         keys = self._step_keys(kwargs)
-        if only_looking.get():
+        if checking_only.get():
             return
         plan = plan_step(with_defaults(type(self), kwargs), keys)
         busy = {loader.start_method for loader in plan.loaders if loader.num_workers}
@@ -148,10 +148,10 @@ class SafeLoaderStep(CheckedStep[T]):
     def _cacheable(self, result: Any) -> Any:
         """Tango's cache reopens a file in the mode that it had, which for ``"w"`` empties it."""
         if self.cache_results:
-            survey = Survey(result)
-            for cls in {type(place.obj) for place in survey.places}:
+            dry_run = DryRun(result)
+            for cls in {type(place.obj) for place in dry_run.places}:
                 enable_subclass(cls)
-            writers = refusals(survey, "result", OpenForWriting)
+            writers = refusals(dry_run, "result", OpenForWriting)
             if writers := [problem for problem in writers if "__globals__" not in problem.path]:
                 raise UnpicklableError.listing(writers, self.name, "cache {} in its result")
         return result

@@ -15,10 +15,14 @@ from typing import Any
 
 from tango.step_info import EnvironmentMetadata, GitMetadata
 
+from tango_safeloader.patches import Patch
+
 
 def apply() -> None:
-    stock = EnvironmentMetadata.__init__
+    Patch(EnvironmentMetadata, "__init__", _with_values).apply()
 
+
+def _with_values(stock: Any) -> Any:
     @functools.wraps(stock)
     def with_values(self: Any, *args: Any, **kwargs: Any) -> None:
         for name, find in (("packages", _packages), ("git", _git)):
@@ -26,7 +30,7 @@ def apply() -> None:
                 kwargs[name] = find()
         stock(self, *args, **kwargs)
 
-    EnvironmentMetadata.__init__ = with_values  # type: ignore[method-assign]
+    return with_values
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from tango.step import Step
 
 from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.steps.mixin import SafeLoaderStep
-from tango_safeloader.workers.shipment import Carried
+from tango_safeloader.workers.shared_pickle import RankArgument
 
 _FOR_RANKS = ("dataset_dict", "train_dataloader", "validation_dataloader")
 
@@ -23,7 +23,7 @@ class SafeTrainStep(SafeLoaderStep[Model], TorchTrainStep):
     def _train(self, *args: Any, **kwargs: Any) -> Model:
         kwargs["callbacks"] = [*(kwargs.get("callbacks") or ()), Lazy(_ExactResume)]
         if len(kwargs.get("devices") or ()) > 1:
-            kwargs |= {name: Carried(name, kwargs[name], self.name) for name in _FOR_RANKS}
+            kwargs |= {name: RankArgument(name, kwargs[name], self.name) for name in _FOR_RANKS}
         return super()._train(*args, **kwargs)
 
 

@@ -17,8 +17,8 @@ from tango_safeloader.loading import components
 from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.loading.options import KEYS, read_options
 from tango_safeloader.pickling.checker import Report, class_of, report_on
+from tango_safeloader.pickling.dry_run import DryRun, StockDryRun
 from tango_safeloader.pickling.paths import ATOMS
-from tango_safeloader.pickling.survey import StockSurvey, Survey
 from tango_safeloader.steps.arguments import is_lazy_loader, is_pending, leaves, loader_config
 from tango_safeloader.steps.keys import DEFAULT, StepKeys
 
@@ -64,8 +64,8 @@ class Plan:
     def reports(self) -> dict[str, Report]:
         busy = [loader for loader in self.loaders if loader.num_workers]
         ours = any(loader.start_method for loader in busy or self.loaders or self.implied)
-        survey = Survey if ours else StockSurvey
-        return {path: report_on(survey(obj), path) for path, obj in self.objects.items()}
+        dry_run = DryRun if ours else StockDryRun
+        return {path: report_on(dry_run(obj), path) for path, obj in self.objects.items()}
 
     def verdict(self, reports: Mapping[str, Report]) -> tuple[list[Problem], list[Problem]]:
         """The problems that will stop the step, and those that only might."""

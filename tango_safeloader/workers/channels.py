@@ -1,6 +1,6 @@
 """The parent's side of a loader's queues.
 
-Each worker has a wire and a shelf of its own. With no lock between processes, a worker that dies
+Each worker has its own socket and buffer. With no lock between processes, a worker that dies
 at any moment blocks nobody, and its wire tells the parent at once.
 """
 
@@ -18,10 +18,10 @@ from typing import Any
 
 from tango_safeloader.errors import WorkerError
 from tango_safeloader.workers import relay
-from tango_safeloader.workers.shelf import TRACE_SIGNAL, Shelf
-from tango_safeloader.workers.shipment import Shipment
+from tango_safeloader.workers.batch_buffer import TRACE_SIGNAL, BatchBuffer
+from tango_safeloader.workers.shared_pickle import SharedPickle
 from tango_safeloader.workers.transfer import Codec
-from tango_safeloader.workers.wire import Selector, Topic, Wire
+from tango_safeloader.workers.wire import MessageSocket, Selector, Topic
 
 _SIGNAL_CAUSES = {
     "SIGKILL": " The usual cause is a lack of memory: try fewer workers or smaller batches.",
@@ -29,13 +29,13 @@ _SIGNAL_CAUSES = {
 }
 
 
-class Link:
+class WorkerChannel:
     """One worker. To torch, it is that worker's index queue."""
 
     def __init__(self, worker_id: int, process: BaseProcess, codec: Codec) -> None:
         self.worker_id, self.process, self.codec = worker_id, process, codec
         ours, self.far_end = socket.socketpair()
-        self.wire, self.shelf = Wire(ours), Shelf()
+        self.wire, self.batch_buffer = MessageSocket(ours), BatchBuffer()
         self.dismissed = False
 
     def put(self, task: Any) -> None:
@@ -53,18 +53,18 @@ class Link:
                         relay.replay(body, self.worker_id)
         finally:
             self.wire.close()
-            self.shelf.close()
+            self.batch_buffer.close()
 
-    def whereabouts(self) -> str:
+    def worker_traceback(self) -> str:
         """Where a worker that is late has got to."""
         if TRACE_SIGNAL is not None and self.process.pid and self.process.is_alive():
             os.kill(self.process.pid, TRACE_SIGNAL)
             time.sleep(0.2)
-        trace = self.shelf.crash_trace().rpartition("Stack (most recent call first):")[2]
+        trace = self.batch_buffer.crash_trace().rpartition("Stack (most recent call first):")[2]
         where = f", innermost call first:{trace}" if trace else "."
         return f"Worker {self.worker_id} is still busy{where}"
 
-    def obituary(self) -> WorkerError:
+    def exit_error(self) -> WorkerError:
         self.process.join(timeout=2)
         code = self.process.exitcode
         if code is not None and -code in signal.valid_signals():
@@ -73,22 +73,22 @@ class Link:
         else:
             how = f"exited unexpectedly with code {code}."
         message = f"DataLoader worker {self.worker_id} (pid {self.process.pid}) {how}"
-        return WorkerError(f"{message}\n{self.shelf.crash_trace()}".rstrip())
+        return WorkerError(f"{message}\n{self.batch_buffer.crash_trace()}".rstrip())
 
 
-class Results:
+class ResultQueue:
     """All of one loader's workers. To torch, it is the result queue."""
 
     def __init__(self) -> None:
-        self.shipments: tuple[Shipment, ...] = ()
-        self.links: list[Link] = []
+        self.pickles: tuple[SharedPickle, ...] = ()
+        self.links: list[WorkerChannel] = []
         self.failure: BaseException | None = None
-        self._ready: collections.deque[tuple[Link | None, Any]] = collections.deque()
+        self._ready: collections.deque[tuple[WorkerChannel | None, Any]] = collections.deque()
         self._selector = Selector()
-        self._bell, self._ringer = map(Wire, socket.socketpair())
+        self._bell, self._ringer = map(MessageSocket, socket.socketpair())
         self._selector.register(self._bell.socket, selectors.EVENT_READ)
 
-    def add(self, link: Link) -> None:
+    def add(self, link: WorkerChannel) -> None:
         self.links.append(link)
         self._selector.register(link.wire.socket, selectors.EVENT_READ, link)
 
@@ -99,7 +99,7 @@ class Results:
         if link is None:
             return message
         try:
-            return link.codec.decode(message, link.shelf)
+            return link.codec.decode(message, link.batch_buffer)
         except Exception as error:
             self.failure = WorkerError(
                 f"A batch from DataLoader worker {link.worker_id} cannot be unpickled: {error!r}"
@@ -142,12 +142,12 @@ class Results:
             for key, _ in events:
                 self._read(key.data) if key.data else self._bell.receive()
 
-    def _read(self, link: Link) -> None:
+    def _read(self, link: WorkerChannel) -> None:
         messages = link.wire.receive()
         if messages is None:
             self._selector.unregister(link.wire.socket)
             if not link.dismissed:
-                self.failure = self.failure or link.obituary()
+                self.failure = self.failure or link.exit_error()
         for topic, body in messages or ():
             if topic == Topic.DATA:
                 self._ready.append((link, body))
@@ -160,18 +160,18 @@ class Results:
                     self.failure = self.failure or error.with_traceback(None)
 
 
-class Done:
+class DoneEvent:
     """To torch, the event that tells workers to skip what is left of their tasks."""
 
     def __init__(self) -> None:
-        self.shelves: list[Shelf] = []
+        self.batch_buffers: list[BatchBuffer] = []
         self._is_set, self._owner = False, os.getpid()
 
     def set(self) -> None:
         self._is_set = True
         if os.getpid() == self._owner:  # A forked child may collect its copy of the iterator.
-            for shelf in self.shelves:
-                shelf.stop()
+            for batch_buffer in self.batch_buffers:
+                batch_buffer.stop()
 
     def is_set(self) -> bool:
         return self._is_set

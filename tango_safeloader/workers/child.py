@@ -19,17 +19,18 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tango_safeloader.errors import UnpicklableError, WorkerError
+from tango_safeloader.patches import Patch
 from tango_safeloader.workers import environment, relay
-from tango_safeloader.workers.shelf import Shelf
-from tango_safeloader.workers.shipment import Shipment, explained
+from tango_safeloader.workers.batch_buffer import BatchBuffer
+from tango_safeloader.workers.shared_pickle import SharedPickle, with_culprits_named
 from tango_safeloader.workers.transfer import Codec
-from tango_safeloader.workers.wire import Selector, Topic, Wire
+from tango_safeloader.workers.wire import MessageSocket, Selector, Topic
 
 SHARED_ARGUMENTS = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
 """The loop's arguments that are the same for all workers, and what users call them."""
 
 
-def run_target(state: Shipment, call: Shipment) -> None:
+def run_target(state: SharedPickle, call: SharedPickle) -> None:
     """Any process but a loader's worker."""
     environment.apply(state.unpack()[0]["state"])
     parts, classes = call.unpack()
@@ -43,16 +44,16 @@ class LoaderWorker:
     worker_id: int
     step: str | None
     end: socket.socket
-    shelf: Shelf
+    batch_buffer: BatchBuffer
     inherited: dict[str, Any] | None = None
-    """Under fork, the loop and its arguments. Otherwise they are in ``shipments``."""
-    shipments: tuple[Shipment, ...] = ()
+    """Under fork, the loop and its arguments. Otherwise they are in ``pickles``."""
+    pickles: tuple[SharedPickle, ...] = ()
 
     def run(self) -> None:
-        line = _Line(self)
+        line = _ParentChannel(self)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         relay.forward(lambda report: line.wire.send(Topic.REPORT, report))
-        self.shelf.record_crashes()
+        self.batch_buffer.record_crashes()
         doing = "start"
         try:
             arguments = self.inherited or self._unpack(line)
@@ -69,10 +70,10 @@ class LoaderWorker:
             line.fail(
                 WorkerError(f"DataLoader worker {self.worker_id} could not {doing}:\n{trace}")
             )
-            line.linger()
+            line.wait_for_dismissal()
 
-    def _unpack(self, line: "_Line") -> dict[str, Any]:
-        state, shared, own = self.shipments
+    def _unpack(self, line: "_ParentChannel") -> dict[str, Any]:
+        state, shared, own = self.pickles
         environment.apply(state.unpack()[0]["state"])
         objects, classes = shared.unpack()
         _publish(classes)
@@ -80,22 +81,29 @@ class LoaderWorker:
         return {**own.unpack()[0], **{key: objects[name] for key, name in SHARED_ARGUMENTS.items()}}
 
 
-class _Line:
+class _ParentChannel:
     """The way to the parent. To torch's loop, it is both queues and the done event."""
 
     def __init__(self, worker: LoaderWorker) -> None:
-        self.wire, self.codec = Wire(worker.end), Codec([], by_name=worker.inherited is not None)
-        self._shelf, self._step, self._worker_id = worker.shelf, worker.step, worker.worker_id
+        self.wire, self.codec = (
+            MessageSocket(worker.end),
+            Codec([], by_name=worker.inherited is not None),
+        )
+        self._batch_buffer, self._step, self._worker_id = (
+            worker.batch_buffer,
+            worker.step,
+            worker.worker_id,
+        )
         self._tasks: collections.deque[bytes] = collections.deque()
         self._selector = Selector()
         self._selector.register(worker.end, selectors.EVENT_READ)
         self._started = False
-        self.is_set = worker.shelf.stopped
+        self.is_set = worker.batch_buffer.stopped
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if not self._started:
             self._started = True
-            self._shelf.record_crashes()  # The loop has just set its own signal handlers.
+            self._batch_buffer.record_crashes()  # The loop has just set its own signal handlers.
         while not self._tasks:
             messages = self.wire.receive()
             if messages is None:
@@ -107,10 +115,10 @@ class _Line:
 
     def put(self, result: tuple[Any, Any]) -> None:
         try:
-            self.wire.send(Topic.DATA, self.codec.encode(result, self._shelf))
+            self.wire.send(Topic.DATA, self.codec.encode(result, self._batch_buffer))
         except Exception as error:
             action = f"get {{}} back from DataLoader worker {self._worker_id}"
-            failure = explained(error, {"batch": result[1]}, self._step, action=action)
+            failure = with_culprits_named(error, {"batch": result[1]}, self._step, action=action)
             trace = traceback.format_exc().rstrip()
             if isinstance(failure, UnpicklableError):
                 self.fail(failure)
@@ -120,7 +128,7 @@ class _Line:
     def fail(self, error: Exception) -> None:
         self.wire.send(Topic.FAILURE, pickle.dumps(error))
 
-    def linger(self) -> None:
+    def wait_for_dismissal(self) -> None:
         """Stay until dismissed: of a dead worker, torch reports only that it is dead."""
         with suppress(KeyboardInterrupt):
             while True:
@@ -157,7 +165,8 @@ class _NoWatchdog:
 def _adapt_torch(loop: Any) -> None:
     """Two changes to torch, which last only as long as this worker."""
     # torch's watchdog takes the fork server for the parent, so misses one death and fears another.
-    loop.__globals__["ManagerWatchdog"] = _NoWatchdog
+    if "ManagerWatchdog" in loop.__globals__:
+        Patch(loop.__globals__, "ManagerWatchdog", lambda _: _NoWatchdog).apply()
     # In a worker, default_collate stacks into a new file in /dev/shm, for a transfer we do not use.
     stock = default_collate_fn_map[torch.Tensor]
 
@@ -166,4 +175,4 @@ def _adapt_torch(loop: Any) -> None:
         return torch.stack(batch) if ordinary else stock(batch, **options)
 
     if stock.__module__.startswith("torch."):
-        default_collate_fn_map[torch.Tensor] = stack
+        Patch(default_collate_fn_map, torch.Tensor, lambda _: stack).apply()

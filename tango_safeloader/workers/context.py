@@ -7,8 +7,8 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 from tango_safeloader.errors import InputError, did_you_mean
+from tango_safeloader.workers.deferred_queue import DeferredQueue
 from tango_safeloader.workers.process import Process
-from tango_safeloader.workers.undecided import Undecided
 
 START_METHODS = ("auto", "forkserver", "spawn", "fork")
 
@@ -22,10 +22,10 @@ class SafeContext(BaseContext):
         return Process(self._name, self._step, *args, **kwargs)
 
     def Queue(self, maxsize: int = 0) -> Any:
-        return Undecided(functools.partial(super().Queue, maxsize))
+        return DeferredQueue(functools.partial(super().Queue, maxsize))
 
     def Event(self) -> Any:
-        return Undecided(super().Event)
+        return DeferredQueue(super().Event)
 
     def warm_up(self) -> None:
         """Start the fork server now, so that its imports are done when a worker is needed."""

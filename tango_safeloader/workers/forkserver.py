@@ -11,8 +11,8 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from tango_safeloader.compat import register_at_fork
 from tango_safeloader.errors import WorkerError
+from tango_safeloader.patches import at_fork
 from tango_safeloader.workers import server
 
 _UNKNOWN_EXIT = 255
@@ -71,7 +71,7 @@ class _ForkServer:
 _server = _ForkServer()
 start = _server.start
 
-register_at_fork(after_in_child=_server.disown)
+at_fork(after_in_child=_server.disown)
 
 
 class _Inherited:

@@ -1,11 +1,11 @@
 """A process whose target and arguments go through our pickler, and which runs no main script."""
 
-import functools
 import inspect
 import multiprocessing
 import sys
 import threading
 import warnings
+from functools import partial
 from multiprocessing import spawn
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -13,14 +13,15 @@ from typing import Any
 import torch
 
 from tango_safeloader.errors import SafeLoaderWarning, format_problems
+from tango_safeloader.patches import Patch
 from tango_safeloader.pickling.checker import fork_hazards
-from tango_safeloader.pickling.survey import Survey
+from tango_safeloader.pickling.dry_run import DryRun
 from tango_safeloader.workers import environment
-from tango_safeloader.workers.channels import Done, Link, Results
+from tango_safeloader.workers.channels import DoneEvent, ResultQueue, WorkerChannel
 from tango_safeloader.workers.child import SHARED_ARGUMENTS, LoaderWorker, run_target
-from tango_safeloader.workers.shipment import Shipment
+from tango_safeloader.workers.deferred_queue import DeferredQueue
+from tango_safeloader.workers.shared_pickle import SharedPickle
 from tango_safeloader.workers.transfer import Codec
-from tango_safeloader.workers.undecided import Undecided
 
 _CHANNELS = ("index_queue", "data_queue", "done_event")
 _LOOP_PARAMETERS = {*_CHANNELS, *SHARED_ARGUMENTS, "worker_id", "num_workers"}
@@ -42,10 +43,10 @@ class Process(BaseProcess):
         if (arguments := self._loader_arguments()) is not None:
             return self._start_loader_worker(arguments)
         if self._method == "fork":
-            Undecided.settle_all()
+            DeferredQueue.settle_all()
             return super().start()
         call = {"target": self._target, "args": self._args, "kwargs": self._kwargs}
-        self._start(run_target, _environment(), Shipment(call, self._step))
+        self._start(run_target, _environment(), SharedPickle(call, self._step))
 
     @staticmethod
     def _Popen(process: "Process") -> Any:
@@ -74,9 +75,9 @@ class Process(BaseProcess):
                 warnings.warn(message, SafeLoaderWarning, stacklevel=2)
             return None
         arguments = dict(signature.bind(*self._args, **self._kwargs).arguments)
-        for name, cls in zip(_CHANNELS, (Link, Results, Done), strict=True):
+        for name, cls in zip(_CHANNELS, (WorkerChannel, ResultQueue, DoneEvent), strict=True):
             queue = arguments[name]
-            if not (isinstance(queue, Undecided) and isinstance(queue.actual, cls | None)):
+            if not (isinstance(queue, DeferredQueue) and isinstance(queue.actual, cls | None)):
                 return None
         if "dataset_holder" in arguments:  # From torch 2.14: a list of one, which the loop empties.
             (arguments["dataset"],) = arguments.pop("dataset_holder")
@@ -84,8 +85,8 @@ class Process(BaseProcess):
 
     def _start_loader_worker(self, arguments: dict[str, Any]) -> None:
         tasks = arguments.pop("index_queue")
-        results = arguments.pop("data_queue").become(Results)
-        done = arguments.pop("done_event").become(Done)
+        results = arguments.pop("data_queue").become(ResultQueue)
+        done = arguments.pop("done_event").become(DoneEvent)
         worker_id, forked = arguments["worker_id"], self._method == "fork"
         shared = {name: arguments[key] for key, name in SHARED_ARGUMENTS.items()}
         arguments["loop"] = self._target
@@ -93,30 +94,30 @@ class Process(BaseProcess):
             if forked:
                 _warn_of_shared_handles(shared)
             else:
-                results.shipments = _environment(), Shipment(shared, self._step)
-        codec = Codec([], by_name=True) if forked else Codec(results.shipments[1].classes)
-        link = tasks.actual = Link(worker_id, self, codec)
-        worker = LoaderWorker(worker_id, self._step, link.far_end, link.shelf)
+                results.pickles = _environment(), SharedPickle(shared, self._step)
+        codec = Codec([], by_name=True) if forked else Codec(results.pickles[1].classes)
+        link = tasks.actual = WorkerChannel(worker_id, self, codec)
+        worker = LoaderWorker(worker_id, self._step, link.far_end, link.batch_buffer)
         if forked:
-            Undecided.settle_all()
+            DeferredQueue.settle_all()
             worker.inherited = arguments
         else:
             own = {key: value for key, value in arguments.items() if key not in SHARED_ARGUMENTS}
-            worker.shipments = (*results.shipments, Shipment(own, self._step))
+            worker.pickles = (*results.pickles, SharedPickle(own, self._step))
         with link.far_end:
             self._start(worker.run)
         results.add(link)
-        done.shelves.append(link.shelf)
+        done.batch_buffers.append(link.batch_buffer)
         if worker_id == arguments["num_workers"] - 1:
-            results.shipments = ()
+            results.pickles = ()
 
 
-def _environment() -> Shipment:
-    return Shipment({"state": environment.capture()})
+def _environment() -> SharedPickle:
+    return SharedPickle({"state": environment.capture()})
 
 
 def _warn_of_shared_handles(objects: dict[str, Any]) -> None:
-    if hazards := [p for name, obj in objects.items() for p in fork_hazards(Survey(obj), name)]:
+    if hazards := [p for name, obj in objects.items() for p in fork_hazards(DryRun(obj), name)]:
         message = f"These handles are unsafe under start_method 'fork':\n{format_problems(hazards)}"
         warnings.warn(message, SafeLoaderWarning, stacklevel=2)
 
@@ -127,18 +128,13 @@ def _spawn(standard: Any, process: Process) -> Any:
     The standard preparation data would also fix this program's start method for good.
     """
     thread = threading.get_ident()
-    with _spawn_lock:
-        stock = spawn.get_preparation_data
 
-        @functools.wraps(stock)
-        def preparation(name: str) -> dict[str, Any]:
-            if threading.get_ident() != thread:
-                return stock(name)
-            # On Windows, the child needs the key to claim its socket.
-            return {"name": name, "sys_path": list(sys.path), "authkey": process.authkey}
+    def preparation(stock: Any, name: str) -> dict[str, Any]:
+        if threading.get_ident() != thread or not patch.active:
+            return stock(name)
+        # On Windows, the child needs the key to claim its socket.
+        return {"name": name, "sys_path": list(sys.path), "authkey": process.authkey}
 
-        spawn.get_preparation_data = preparation
-        try:
-            return standard(process)
-        finally:
-            spawn.get_preparation_data = stock
+    patch = Patch(spawn, "get_preparation_data", lambda stock: partial(preparation, stock))
+    with _spawn_lock, patch:
+        return standard(process)

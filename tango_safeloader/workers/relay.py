@@ -10,6 +10,8 @@ from typing import Any
 
 from tango.common.logging import cli_logger
 
+from tango_safeloader.patches import Patch
+
 _PLAIN = (str, int, float, bool, type(None))
 
 _shown: dict[Any, Any] = {}  # As a module's warning registry does, shows each warning once.
@@ -23,7 +25,7 @@ def forward(send: Callable[[bytes], None]) -> None:
         names = [(base.__module__, base.__name__) for base in category.__mro__]
         send(pickle.dumps((str(message), names, filename, lineno, files.get(filename))))
 
-    warnings.showwarning = show_warning  # type: ignore[assignment]
+    Patch(warnings, "showwarning", lambda _: show_warning).apply()
     logging.root.handlers = [_Forwarder(send)]
     cli_logger.handlers, cli_logger.propagate, cli_logger.disabled = [], True, False
 

@@ -13,8 +13,8 @@ import torch
 from tango_safeloader.pickling.payload import AttachmentUnpickler, attached
 from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
 from tango_safeloader.pickling.tensors import memory_of
-from tango_safeloader.workers.segment import padded
-from tango_safeloader.workers.shelf import Shelf
+from tango_safeloader.storage.shared_memory import padded
+from tango_safeloader.workers.batch_buffer import BatchBuffer
 
 _INLINE = 1 << 12  # Above this, shared memory is cheaper than the socket.
 _LENT = 1 << 18  # From this size, a tensor is used where it lies.
@@ -30,29 +30,29 @@ class Codec:
         self._numbers = {id(cls): number for number, cls in enumerate(classes)}
         self._by_name = by_name
 
-    def encode(self, obj: Any, shelf: Shelf | None = None) -> bytes:
+    def encode(self, obj: Any, batch_buffer: BatchBuffer | None = None) -> bytes:
         head = io.BytesIO()
         pickler = _MessagePickler(head, self._numbers, self._by_name)
         pickler.dump(obj)
         parts: list[Any] = [head.getvalue(), *[buffer.raw() for buffer in pickler.lent.values()]]
         sizes = list(map(len, parts))
         total = sum(map(padded, sizes))
-        start = shelf.put(parts, total) if shelf and total > _INLINE else 0
+        start = batch_buffer.put(parts, total) if batch_buffer and total > _INLINE else 0
         prefix = struct.pack(f"<QI{len(sizes)}Q", start, len(sizes), *sizes)
         return prefix if start else b"".join([prefix, *parts])
 
-    def decode(self, message: bytes, shelf: Shelf | None = None) -> Any:
+    def decode(self, message: bytes, batch_buffer: BatchBuffer | None = None) -> Any:
         start, count = _PREFIX.unpack_from(message)
         sizes = struct.unpack_from(f"<{count}Q", message, _PREFIX.size)
-        if not start or shelf is None:
+        if not start or batch_buffer is None:
             data = memoryview(message)[_PREFIX.size + 8 * count :]
             ends = itertools.accumulate(sizes)
             return self._load(
                 [data[end - size : end] for size, end in zip(sizes, ends, strict=True)]
             )
         *places, total = itertools.accumulate(map(padded, sizes), initial=0)
-        data = shelf.look(start, total)
-        loan = shelf.lend(start, total) if max(sizes) >= _LENT else None
+        data = batch_buffer.look(start, total)
+        loan = batch_buffer.lend(start, total) if max(sizes) >= _LENT else None
         try:
             return self._load(
                 [
@@ -62,7 +62,7 @@ class Codec:
             )
         finally:
             if loan is None:
-                shelf.free(start)
+                batch_buffer.free(start)
 
     def _load(self, parts: list[Any]) -> Any:
         if self._classes:

@@ -9,8 +9,8 @@ import threading
 import weakref
 from contextlib import suppress
 
-from tango_safeloader.compat import register_at_fork
-from tango_safeloader.workers.segment import in_memory
+from tango_safeloader.patches import at_fork
+from tango_safeloader.storage.shared_memory import in_memory
 
 # Unlike epoll, these take no descriptor; and poll has no limit on descriptor numbers.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -26,7 +26,7 @@ class Topic(enum.IntEnum):
     FAILURE = 2
 
 
-class Wire:
+class MessageSocket:
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
         end.set_inheritable(False)
@@ -116,6 +116,6 @@ def _close_inherited() -> None:
         wire.close()
 
 
-_wires: "weakref.WeakSet[Wire]" = weakref.WeakSet()
+_wires: "weakref.WeakSet[MessageSocket]" = weakref.WeakSet()
 
-register_at_fork(after_in_child=_close_inherited)
+at_fork(after_in_child=_close_inherited)

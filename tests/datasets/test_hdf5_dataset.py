@@ -15,6 +15,8 @@ from tango.common.det_hash import det_hash
 from torch.utils.data import Subset
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader, lazy
+from tango_safeloader.datasets.links import files_behind
+from tango_safeloader.datasets.paths import expand_paths
 from tango_safeloader.errors import (
     HandleError,
     InputError,
@@ -23,9 +25,7 @@ from tango_safeloader.errors import (
     UnpicklableError,
 )
 from tango_safeloader.handles.slots import file_bound
-from tango_safeloader.hdf5.links import files_behind
-from tango_safeloader.hdf5.paths import expand_paths
-from tango_safeloader.hdf5.readers import MappedReader, Reader
+from tango_safeloader.storage.readers import MappedReader, Reader
 
 GZIP = dict(chunks=(8, 512), compression="gzip")
 STORAGE = pytest.mark.parametrize("storage", [{}, GZIP], ids=["contiguous", "gzip"])

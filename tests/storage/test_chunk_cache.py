@@ -15,12 +15,11 @@ import torch
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader, machine
 from tango_safeloader.errors import SafeLoaderWarning
-from tango_safeloader.hdf5 import arena
-from tango_safeloader.hdf5.ring import table_bytes
-from tango_safeloader.workers import segment
+from tango_safeloader.storage import cache_memory, shared_memory
+from tango_safeloader.storage.chunk_cache import table_bytes
 
 pytestmark = [
-    pytest.mark.skipif(not segment.in_memory(), reason="needs anonymous shared files"),
+    pytest.mark.skipif(not shared_memory.in_memory(), reason="needs anonymous shared files"),
     pytest.mark.filterwarnings("ignore:Shuffled reads"),
 ]
 
@@ -133,9 +132,11 @@ def test_a_copy_by_plain_pickle_has_a_cache_of_its_own(tmp_path):
 def test_a_private_cache_where_memory_cannot_be_shared(tmp_path, monkeypatch):
     dataset = make(tmp_path, cache_bytes=400_000)
     with monkeypatch.context() as other_system:
-        other_system.setattr(segment, "in_memory", lambda: False)
+        other_system.setattr(shared_memory, "in_memory", lambda: False)
         read_epoch(dataset)
-    assert type(ring_of(dataset)._arena) is arena.PrivateArena and rows_decoded(dataset) > ROWS
+    assert (
+        type(ring_of(dataset)._arena) is cache_memory.PrivateArena and rows_decoded(dataset) > ROWS
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*was modified")

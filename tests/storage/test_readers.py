@@ -13,9 +13,9 @@ import torch
 
 from tango_safeloader import HDF5Dataset
 from tango_safeloader.errors import HandleError
-from tango_safeloader.hdf5.chunks import ChunkReader
-from tango_safeloader.hdf5.readers import MappedReader, Reader
 from tango_safeloader.loading.collate import SafeCollator
+from tango_safeloader.storage.chunks import ChunkReader
+from tango_safeloader.storage.readers import MappedReader, Reader
 
 NUMBERS = "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16 g".split()  # noqa: SIM905
 

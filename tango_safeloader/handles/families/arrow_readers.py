@@ -14,8 +14,8 @@ from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles import process
 from tango_safeloader.handles.families.files import layered, refuse_writer, seek, source_of
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.handles.stamps import Stamp, path_of
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.storage.identity import Stamp, path_of
 
 _PAST_THE_END = 7919
 

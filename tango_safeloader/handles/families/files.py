@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 from tango_safeloader.errors import OpenForWriting, Refusal
 from tango_safeloader.handles.proxy import proxy_for, recipe_of, refusing, unwrap
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.handles.stamps import Stamp, path_of
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.storage.identity import Stamp, path_of
 
 _FileProxy = refusing("write", "writelines", "truncate")
 

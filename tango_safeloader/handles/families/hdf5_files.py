@@ -19,7 +19,7 @@ from h5py import h5f, h5i, h5p
 from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles.proxy import proxy_for, recipe_of, unwrap
 from tango_safeloader.handles.recipe import Recipe, once_per_pickle
-from tango_safeloader.handles.stamps import Stamp, path_of
+from tango_safeloader.storage.identity import Stamp, path_of
 
 FILE = "hdf5.file"
 _PLUGIN_PACKAGES = ("hdf5plugin", "bitshuffle.h5")  # Importing these registers their filters.

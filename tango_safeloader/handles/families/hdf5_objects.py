@@ -1,7 +1,6 @@
 """Everything that h5py hands out. Views such as ``astype`` hold one of these, so need no entry."""
 
 import io
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -11,73 +10,23 @@ from h5py import h5d, h5i, h5p, h5s, h5t
 
 from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles.families import hdf5_files
-from tango_safeloader.handles.proxy import Proxy, proxy_for, unwrap
+from tango_safeloader.handles.families.hdf5_proxies import (
+    KIND_NAMES,
+    AttributesProxy,
+    GroupProxy,
+    ObjectProxy,
+    kind_name,
+)
+from tango_safeloader.handles.families.hdf5_sources import check_sources
+from tango_safeloader.handles.proxy import proxy_for, unwrap
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.table import Kind, Reach
 
-_MAX_KEPT = 256
-_KIND_NAMES = {h5py.Dataset: "hdf5.dataset", h5py.Datatype: "hdf5.datatype"}
 _H5PY_ATTRIBUTES = {"_id", "_libver", "_dxpl", "_dcpl", "_readonly", "_cache_props", "_filters"}
 _REFERENCE_TYPES = {
     "object": (h5py.ref_dtype, h5t.STD_REF_OBJ),
     "region": (h5py.regionref_dtype, h5t.STD_REF_DSETREG),
 }
-
-
-class _ObjectProxy(Proxy):
-    __slots__ = ()
-    _proxy_writers = frozenset(
-        """__setitem__ __delitem__ create_dataset create_dataset_like create_group move resize
-        create_virtual_dataset build_virtual_dataset write_direct make_scale create modify update
-        pop popitem clear""".split()  # noqa: SIM905
-    )
-
-    @property
-    def attrs(self) -> Any:
-        return proxy_for(Recipe("hdf5.attrs", parts=(self.__copy__(),)))
-
-
-class _AttributesProxy(Proxy):
-    __slots__ = ()
-    _proxy_writers = _ObjectProxy._proxy_writers
-
-
-class _GroupProxy(_ObjectProxy):
-    """Hands out proxies, which outlive eviction, and keeps them, since a chunk cache dies with its
-    ``Dataset`` and ``file["x"][i]`` would make a new one for every row."""
-
-    __slots__ = ()
-
-    def __getitem__(self, name: Any) -> Any:
-        kept = self._proxy_kept
-        if type(name) is str and (member := kept.get(name)) is not None:
-            return member
-        group = self._proxy_slot.get()
-        real = group[name]
-        customised = type(group).__getitem__ is not h5py.Group.__getitem__
-        if customised or type(name) is not str:
-            return real
-        _check_sources(real)
-        # A twin as the parent, or the two would form a cycle that keeps the file open.
-        member = proxy_for(Recipe(_kind_name(real), {"name": name}, parts=(self.__copy__(),)))
-        member._proxy_slot.adopt(real)
-        if not group.file.id.get_intent():  # Neither a writer nor SWMR can change what is kept.
-            if len(kept) >= _MAX_KEPT:
-                kept.clear()
-            kept[name] = member
-        return member
-
-    def get(self, name: Any, default: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs:
-            return self.__wrapped__.get(name, default, *args, **kwargs)
-        try:
-            return self[name]
-        except KeyError:
-            return default
-
-
-def _kind_name(obj: Any) -> str:
-    return next((name for cls, name in _KIND_NAMES.items() if isinstance(obj, cls)), "hdf5.group")
 
 
 def _refuse_closed(identifier: Any) -> None:
@@ -91,7 +40,7 @@ def _refuse_closed(identifier: Any) -> None:
 def _describe(obj: Any) -> Recipe:
     _refuse_closed(obj.id)
     recipe = hdf5_files.describe(obj) if isinstance(obj, h5py.File) else _describe_member(obj)
-    if type(obj) in (h5py.File, h5py.Group, *_KIND_NAMES):
+    if type(obj) in (h5py.File, h5py.Group, *KIND_NAMES):
         return recipe
     extras = {name: value for name, value in vars(obj).items() if name not in _H5PY_ATTRIBUTES}
     return replace(recipe, cls=type(obj), parts=(*recipe.parts, extras))
@@ -100,13 +49,13 @@ def _describe(obj: Any) -> Recipe:
 def _describe_member(obj: Any) -> Recipe:
     file, name = h5py.File(obj.id), obj.name
     if name is None or file.get(name) != obj:
-        raise Refusal("It has no name in its file.", "Link it first: file['name'] = obj")
+        raise Refusal("It has no name in its file.", "WorkerChannel it first: file['name'] = obj")
     options: dict[str, Any] = {"name": name if isinstance(name, str) else list(name)}
     if isinstance(obj, h5py.Dataset) and obj.chunks:
         cache = obj.id.get_access_plist().get_chunk_cache()
         if cache != file.id.get_access_plist().get_cache()[1:]:
             options["chunk_cache"] = cache
-    return Recipe(_kind_name(obj), options, parts=(hdf5_files.proxy_of(file),))
+    return Recipe(kind_name(obj), options, parts=(hdf5_files.proxy_of(file),))
 
 
 def _open(recipe: Recipe) -> Any:
@@ -128,33 +77,8 @@ def _open_member(recipe: Recipe) -> Any:
         real = h5py.Group.__getitem__(parent, name)
     except KeyError as error:
         raise HandleError(f"{recipe.parts[0]!r} no longer has {name!r}: {error}") from None
-    _check_sources(real)
+    check_sources(real)
     return real
-
-
-def source_files(dataset: h5py.Dataset) -> list[str]:
-    """The other files that a virtual dataset reads, looked for as HDF5 does."""
-    folder = os.path.dirname(dataset.file.filename)
-    names = {source.file_name for source in dataset.virtual_sources()} - {"."}
-    found = (filter(os.path.exists, (os.path.join(folder, name), name)) for name in sorted(names))
-    return [os.path.abspath(path) for paths in found if (path := next(paths, None))]
-
-
-def _check_sources(obj: Any) -> None:
-    """HDF5 may put fill values in place of a virtual dataset's source that it cannot open."""
-    if not (isinstance(obj, h5py.Dataset) and obj.is_virtual):
-        return
-    if obj.file.driver == "fileobj":
-        raise HandleError(
-            f"The virtual dataset {obj.name} cannot reach its sources while its file is open for "
-            "writing. Close the file, and open it with mode 'r'."
-        )
-    for path in source_files(obj):
-        if not hdf5_files.can_follow(obj.file, path):
-            raise HandleError(
-                f"{path}, a source of the virtual dataset {obj.name}, is open for writing in "
-                "another process, or is corrupt. Close it before the workers start."
-            )
 
 
 def _high_level(identifier: Any) -> Any:
@@ -212,11 +136,11 @@ _TRAITS: dict[str, Any] = dict(reach=Reach.EVERYWHERE, shared=True, evictable=Tr
 _OBJECT: dict[str, Any] = dict(_TRAITS, describe=_describe, open=_open, subclasses=True)
 
 KINDS = [
-    Kind(hdf5_files.FILE, h5py.File, proxy=_GroupProxy, refresh=hdf5_files.refresh, **_OBJECT),
-    Kind("hdf5.group", h5py.Group, proxy=_GroupProxy, **_OBJECT),
-    Kind("hdf5.dataset", h5py.Dataset, proxy=_ObjectProxy, **_OBJECT),
-    Kind("hdf5.datatype", h5py.Datatype, proxy=_ObjectProxy, **_OBJECT),
-    _accessor("attrs", "h5py:AttributeManager", lambda obj: obj.attrs, proxy=_AttributesProxy),
+    Kind(hdf5_files.FILE, h5py.File, proxy=GroupProxy, refresh=hdf5_files.refresh, **_OBJECT),
+    Kind("hdf5.group", h5py.Group, proxy=GroupProxy, **_OBJECT),
+    Kind("hdf5.dataset", h5py.Dataset, proxy=ObjectProxy, **_OBJECT),
+    Kind("hdf5.datatype", h5py.Datatype, proxy=ObjectProxy, **_OBJECT),
+    _accessor("attrs", "h5py:AttributeManager", lambda obj: obj.attrs, proxy=AttributesProxy),
     _accessor("dimensions", "h5py._hl.dims:DimensionManager", lambda obj: obj.dims),
     _accessor("dimension", "h5py._hl.dims:DimensionProxy", lambda obj, axis: obj.dims[axis]),
     # Low-level identifiers go straight to C code, so they come back as real ones.

@@ -12,8 +12,8 @@ from tango_safeloader.handles.families.lmdb_links import MAIN_DATABASE, linked
 from tango_safeloader.handles.process import held_path
 from tango_safeloader.handles.proxy import Proxy, proxy_for, refuse_write, refusing, unwrap
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.handles.stamps import Stamp
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.storage.identity import Stamp
 
 _ENVIRONMENT = "lmdb.environment"
 _DATA_FILE = "data.mdb"

@@ -18,8 +18,8 @@ from tango_safeloader.errors import Refusal
 from tango_safeloader.handles import process
 from tango_safeloader.handles.proxy import reduction
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.handles.stamps import Stamp
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.storage.identity import Stamp
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 

@@ -10,8 +10,8 @@ from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles.process import held_path, is_open_for_writing
 from tango_safeloader.handles.proxy import refusing, unwrap
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.handles.stamps import Stamp
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.storage.identity import Stamp
 
 # What a variable does to the values that it reads, all on by default, and the setter for each.
 _SWITCHES = {

@@ -11,8 +11,8 @@ from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles.process import held_path
 from tango_safeloader.handles.proxy import Proxy, proxy_for, refusing, unwrap
 from tango_safeloader.handles.recipe import Recipe, bound_for_process
-from tango_safeloader.handles.stamps import Stamp, path_of
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.storage.identity import Stamp, path_of
 
 _MAX_SNAPSHOT_BYTES = 256 << 20
 _CLOSE_FIX = "Close it, and open it with mode 'r'."

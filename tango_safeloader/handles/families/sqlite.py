@@ -14,8 +14,8 @@ from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles.process import held_path
 from tango_safeloader.handles.proxy import Proxy, proxy_for, refuse_write, unwrap
 from tango_safeloader.handles.recipe import Recipe, bound_for_process
-from tango_safeloader.handles.stamps import Stamp
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.storage.identity import Stamp
 
 Query = Callable[[str], list[Any]]
 

@@ -98,7 +98,10 @@ class Draws(SafeLoaderStep):
     CACHEABLE = False
 
     def run(self, loader: Lazy[SafeDataLoader], seed: int = 7):
-        loaders = [loader.construct(dataset=toy.Noisy()), self.dataloader(toy.Noisy(), shuffle=True)]
+        loaders = [
+            loader.construct(dataset=toy.Noisy()),
+            self.dataloader(toy.Noisy(), shuffle=True),
+        ]
         return [list(loader) for loader in loaders]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Undecided:
+class DeferredQueue:
     """A queue or event whose use is not known yet.
 
     A loader makes its queues before its workers, as any program does. If one is handed to a loader
@@ -16,13 +16,13 @@ class Undecided:
         self._standard = standard
         self._cancelled = False
         self.actual: Any = None
-        _undecided.add(self)
+        _deferred.add(self)
 
     @staticmethod
     def settle_all() -> None:
         """Before a fork, after which each process would make a queue of its own."""
-        for undecided in list(_undecided):
-            undecided.decided()
+        for deferred in list(_deferred):
+            deferred.decided()
 
     def become(self, channel: Callable[[], Any]) -> Any:
         if self.actual is None:
@@ -53,4 +53,4 @@ class Undecided:
         return list.pop, ([self.decided()],)
 
 
-_undecided: "weakref.WeakSet[Undecided]" = weakref.WeakSet()
+_deferred: "weakref.WeakSet[DeferredQueue]" = weakref.WeakSet()

@@ -13,7 +13,7 @@ from tango_safeloader.errors import SafeLoaderWarning
 _ROUNDS = 3  # One equal batch could be chance, as with a batch size of 1.
 
 
-class DuplicateWatch:
+class ShardingCheck:
     """Compares the workers' first batches, which arrive from each worker in turn."""
 
     def __init__(self, loader: Any) -> None:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 from tango_safeloader.errors import InputError
 from tango_safeloader.inputs import located
 from tango_safeloader.loading.seeding import derive
+from tango_safeloader.patches import Patch
 from tango_safeloader.workers.context import SafeContext
 
 
@@ -35,7 +36,6 @@ class StepDefaults:
 _lock = threading.RLock()
 _here: ContextVar[tuple[StepDefaults | None, ...]] = ContextVar("step_defaults", default=())
 _anywhere: list[StepDefaults | None] = []
-_STOCK_CONTEXT: Any = vars(DataLoader)["multiprocessing_context"]
 
 
 def current() -> StepDefaults | None:
@@ -44,7 +44,7 @@ def current() -> StepDefaults | None:
 
 
 @contextmanager
-def lend(defaults: StepDefaults | None) -> Iterator[None]:
+def apply_defaults(defaults: StepDefaults | None) -> Iterator[None]:
     """Lend a step's defaults, and its context to plain loaders. ``None`` hides an outer step's.
 
     The context is not made the process's default, where it would reach ``Pool`` as well.
@@ -52,15 +52,13 @@ def lend(defaults: StepDefaults | None) -> Iterator[None]:
     token = _here.set((defaults,))
     with _lock:
         _anywhere.append(defaults)
-        DataLoader.multiprocessing_context = _LENT_CONTEXT  # type: ignore[method-assign, assignment]
     try:
-        yield
+        with _CONTEXT_PATCH:
+            yield
     finally:
         _here.reset(token)
         with _lock:
             del _anywhere[len(_anywhere) - 1 - _anywhere[::-1].index(defaults)]
-            if not _anywhere:
-                DataLoader.multiprocessing_context = _STOCK_CONTEXT  # type: ignore[method-assign]
 
 
 def require_length(dataset: Any) -> None:
@@ -71,14 +69,19 @@ def require_length(dataset: Any) -> None:
         )
 
 
-def _lent_context(loader: Any) -> Any:
-    context, defaults = _STOCK_CONTEXT.fget(loader), current()
-    if context is not None or defaults is None or not loader.num_workers:
-        return context
-    if type(getattr(loader, "sampler", None)) is SequentialSampler:
-        with located(f'step "{defaults.step}"'):
-            require_length(loader.sampler.data_source)
-    return defaults.context()
+def _with_step_context(stock: Any) -> property:
+    """``DataLoader.multiprocessing_context``, which gives the running step's where it is unset."""
+
+    def get(loader: Any) -> Any:
+        context, defaults = stock.__get__(loader), current()
+        if context is not None or defaults is None or not loader.num_workers:
+            return context
+        if type(getattr(loader, "sampler", None)) is SequentialSampler:
+            with located(f'step "{defaults.step}"'):
+                require_length(loader.sampler.data_source)
+        return defaults.context()
+
+    return property(get, stock.__set__)
 
 
-_LENT_CONTEXT = property(_lent_context, _STOCK_CONTEXT.fset)
+_CONTEXT_PATCH = Patch(DataLoader, "multiprocessing_context", _with_step_context)

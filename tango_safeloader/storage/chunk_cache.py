@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from tango_safeloader.compat import register_at_fork
-from tango_safeloader.hdf5.arena import PrivateArena
-from tango_safeloader.hdf5.chunks import ChunkReader
-from tango_safeloader.hdf5.readers import groups
-from tango_safeloader.hdf5.threads import for_each
+from tango_safeloader.patches import at_fork
+from tango_safeloader.storage.cache_memory import PrivateArena
+from tango_safeloader.storage.chunks import ChunkReader
+from tango_safeloader.storage.readers import groups
+from tango_safeloader.storage.threads import for_each
 
 _HEAD_BYTES = 64
 _ENTRY_BYTES = 16
@@ -145,4 +145,4 @@ def _after_fork() -> None:
 _reading = threading.Lock()
 _table = threading.Lock()
 
-register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from torch.utils.data import get_worker_info
 
-from tango_safeloader.compat import register_at_fork
 from tango_safeloader.machine import usable_cpus
+from tango_safeloader.patches import at_fork
 
 T = TypeVar("T")
 
@@ -71,4 +71,4 @@ def _after_fork() -> None:
 
 _busy = threading.Lock()
 
-register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

@@ -5,7 +5,7 @@ import mmap
 import h5py
 import numpy as np
 
-from tango_safeloader.hdf5.layout import Layout
+from tango_safeloader.storage.layout import Layout
 
 _MAX_CHUNKS = 1 << 22
 _READS_PER_ENTRY = 1 / 16  # Listing a chunk costs a fraction of reading one through HDF5.

@@ -13,10 +13,9 @@ from torch.utils.data import get_worker_info
 
 from tango_safeloader import machine
 from tango_safeloader.errors import InputError
-from tango_safeloader.hdf5 import arena
-from tango_safeloader.hdf5.layout import Layout
-from tango_safeloader.hdf5.ring import Ring, table_bytes
-from tango_safeloader.workers import segment
+from tango_safeloader.storage import cache_memory, shared_memory
+from tango_safeloader.storage.chunk_cache import Ring, table_bytes
+from tango_safeloader.storage.layout import Layout
 
 _AUTO_SHARE = 0.25
 _OVERFLOW_SHARE = 0.75  # Data that cannot fit anyway leaves room for the next dataset.
@@ -56,7 +55,7 @@ class Cache:
     ) -> None:
         self.places: dict[tuple[int, int], tuple[Ring, int]] = {}
         """For a file and a field that are cached, the ring and the file's first band in it."""
-        self.shared = segment.in_memory()
+        self.shared = shared_memory.in_memory()
         self.size = 0
         demands = _demands(layouts, lengths)
         if not demands:
@@ -77,7 +76,7 @@ class Cache:
         if not members:
             return 0
         try:
-            memory, offset = arena.allocate(size, self.shared)
+            memory, offset = cache_memory.allocate(size, self.shared)
         except (OSError, MemoryError):  # A limit on address space or file size: read without.
             return 0
         ring = Ring(memory, offset, demand.bands, capacity, demand.row_bytes)

@@ -54,7 +54,7 @@ def fill(obj: Any, parts: tuple[Any, ...]) -> None:
             setattr(obj, name, value)
 
 
-class Rehearsal(AttachmentUnpickler):
+class DryLoad(AttachmentUnpickler):
     """Large data is read-only or all zeros, or if ``faithful`` a copy. The user's cannot change."""
 
     def __init__(self, data: bytes, pickler: PayloadPickler, faithful: bool) -> None:

@@ -14,6 +14,14 @@ from tango_safeloader.errors import Refusal
 from tango_safeloader.handles import table
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.pickling import paths
+from tango_safeloader.pickling.dry_load import (
+    DryLoad,
+    LoadFailure,
+    NotRebuilt,
+    build,
+    fill,
+    ignore,
+)
 from tango_safeloader.pickling.paths import Place, Step
 from tango_safeloader.pickling.payload import (
     LARGE,
@@ -22,17 +30,9 @@ from tango_safeloader.pickling.payload import (
     starting_a_process,
 )
 from tango_safeloader.pickling.pickler import PROTOCOL
-from tango_safeloader.pickling.rehearsal import (
-    LoadFailure,
-    NotRebuilt,
-    Rehearsal,
-    build,
-    fill,
-    ignore,
-)
 
 
-class Survey(PayloadPickler):
+class DryRun(PayloadPickler):
     """Follows ``root`` exactly where the real pickler would. All results are keyed by ``id``."""
 
     def __init__(self, root: Any) -> None:
@@ -47,15 +47,15 @@ class Survey(PayloadPickler):
         with starting_a_process():
             self.places: list[Place] = list(paths.walk(root, self._children))
 
-    def rehearse(self) -> int:
+    def pickle_and_load(self) -> int:
         """Pickle and unpickle, adding to ``failures``. Returns the size of the payload."""
         try:
             with starting_a_process():
                 self.dump(self.root)
             data = self._stream.getvalue()
-            failures = Rehearsal(data, self, faithful=False).failures()
+            failures = DryLoad(data, self, faithful=False).failures()
             # The stand-ins for large data may be to blame, so only now is it worth a copy.
-            self.failures |= failures and Rehearsal(data, self, faithful=True).failures()
+            self.failures |= failures and DryLoad(data, self, faithful=True).failures()
         except Exception as error:
             if not _is_too_deep(error):
                 self.failures.setdefault(id(self.root), LoadFailure(error))
@@ -146,7 +146,7 @@ class Survey(PayloadPickler):
                 yield steps, piece
 
 
-class StockSurvey(Survey):
+class StockDryRun(DryRun):
     """The same, for a loader that uses ``multiprocessing``'s pickler."""
 
     def reduce_definition(self, obj: Any) -> Any:

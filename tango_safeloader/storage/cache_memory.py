@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from tango_safeloader.compat import register_at_fork
-from tango_safeloader.workers.segment import Segment
+from tango_safeloader.patches import at_fork
+from tango_safeloader.storage.shared_memory import Segment
 
 if sys.platform != "win32":
     import fcntl
@@ -106,4 +106,4 @@ def _after_fork() -> None:
 
 _newest: "weakref.ref[SharedArena] | None" = None
 
-register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

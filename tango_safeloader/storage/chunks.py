@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from h5py._objects import phil
 
-from tango_safeloader.hdf5.chunk_index import ChunkIndex
-from tango_safeloader.hdf5.filters import Pipeline
-from tango_safeloader.hdf5.readers import Reader, groups
-from tango_safeloader.hdf5.threads import for_each
+from tango_safeloader.storage.chunk_index import ChunkIndex
+from tango_safeloader.storage.filters import Pipeline
+from tango_safeloader.storage.readers import Reader, groups
+from tango_safeloader.storage.threads import for_each
 
 # Where a chunk starts within a row, the part of the row that it fills, and that part of the chunk.
 Tile = tuple[tuple[int, ...], Any, Any]

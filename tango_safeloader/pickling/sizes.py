@@ -5,16 +5,16 @@ import pickle
 from typing import Any
 
 from tango_safeloader.pickling import paths
+from tango_safeloader.pickling.dry_run import DryRun
 from tango_safeloader.pickling.paths import Place
-from tango_safeloader.pickling.survey import Survey
 
 
-def heaviest(survey: Survey, name: str) -> list[tuple[str, int]]:
+def heaviest(dry_run: DryRun, name: str) -> list[tuple[str, int]]:
     """The paths and bytes of the three largest parts, each narrowed to what weighs in it."""
     weights: collections.Counter[int] = collections.Counter()
     heaviest_child: dict[int, Place] = {}
-    for place in reversed(survey.places):  # Children come after their parents.
-        weights[id(place)] += survey.sizes.get(id(place.obj)) or _own_size(place.obj)
+    for place in reversed(dry_run.places):  # Children come after their parents.
+        weights[id(place)] += dry_run.sizes.get(id(place.obj)) or _own_size(place.obj)
         if (parent := place.parent) is not None:
             weights[id(parent)] += weights[id(place)]
             rival = heaviest_child.setdefault(id(parent), place)
@@ -30,17 +30,17 @@ def heaviest(survey: Survey, name: str) -> list[tuple[str, int]]:
             else place
         )
 
-    top = {place.path(name): weights[id(place)] for place in map(narrowed, _top(survey))}
+    top = {place.path(name): weights[id(place)] for place in map(narrowed, _top(dry_run))}
     top |= {
         t.format(name, k): len(v)
-        for (t, k), v in paths.members(survey.root)
+        for (t, k), v in paths.members(dry_run.root)
         if type(v) in (str, bytes)
     }
     return collections.Counter(top).most_common(3)
 
 
-def _top(survey: Survey) -> list[Place]:
-    return [place for place in survey.places if place.depth == 1]
+def _top(dry_run: DryRun) -> list[Place]:
+    return [place for place in dry_run.places if place.depth == 1]
 
 
 def _own_size(obj: Any) -> int:

@@ -11,7 +11,7 @@ from tango_safeloader.errors import InputError, MissingFileError, Refusal, did_y
 from tango_safeloader.handles import lazy
 from tango_safeloader.handles.families import hdf5_files
 from tango_safeloader.handles.proxy import is_proxy, unwrap
-from tango_safeloader.handles.stamps import path_of
+from tango_safeloader.storage.identity import path_of
 
 
 def expand_paths(paths: Any) -> list[str]:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import h5py
 
+from tango_safeloader.datasets.lookup import find_dataset, opened
 from tango_safeloader.handles import lazy
-from tango_safeloader.handles.families.hdf5_objects import source_files
-from tango_safeloader.hdf5.lookup import find_dataset, opened
+from tango_safeloader.handles.families.hdf5_sources import source_files
 
 _MAX_LINKS = 16  # HDF5 follows no more either.
 

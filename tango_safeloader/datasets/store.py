@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from tango_safeloader.compat import register_at_fork
+from tango_safeloader.datasets.lookup import find_dataset, opened, release
+from tango_safeloader.datasets.open_file import OpenFile, open_lazily, path_shown
 from tango_safeloader.errors import InputError
 from tango_safeloader.handles.recipe import read_stored
-from tango_safeloader.hdf5.cache import Cache
-from tango_safeloader.hdf5.chunks import ChunkReader
-from tango_safeloader.hdf5.layout import Layout
-from tango_safeloader.hdf5.lookup import find_dataset, opened, release
-from tango_safeloader.hdf5.open_file import OpenFile, open_lazily, path_shown
-from tango_safeloader.hdf5.readers import groups
-from tango_safeloader.workers import segment
+from tango_safeloader.patches import at_fork
+from tango_safeloader.storage import shared_memory
+from tango_safeloader.storage.cache_budget import Cache
+from tango_safeloader.storage.chunks import ChunkReader
+from tango_safeloader.storage.layout import Layout
+from tango_safeloader.storage.readers import groups
 
 FORMAT = 1
 
@@ -215,7 +215,7 @@ def _common_layouts(files: set[tuple[Layout, ...]]) -> list[Layout | None]:
 
 def _before_fork() -> None:
     """Forked workers can share only a cache that exists already."""
-    if segment.in_memory():
+    if shared_memory.in_memory():
         for store in list(_stores):
             store.cache()
 
@@ -231,4 +231,4 @@ def _after_fork() -> None:
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 _making_cache = threading.RLock()
 
-register_at_fork(before=_before_fork, after_in_child=_after_fork)
+at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -15,29 +15,29 @@ from typing import Any
 
 import numpy as np
 
-from tango_safeloader.compat import register_at_fork
-from tango_safeloader.workers.segment import Segment, in_memory, padded
+from tango_safeloader.patches import at_fork
+from tango_safeloader.storage.shared_memory import Segment, in_memory, padded
 
 TRACE_SIGNAL = getattr(signal, "SIGURG", None)
 """Asks a worker for its traceback. One that is still starting ignores this signal."""
 
 _TRACE_START, _SLOTS_START = 64, 1 << 16
 _SLOT_HEADER = padded(1)
-# A loan holds a descriptor and the whole shelf. Someone who keeps every batch soon gets copies.
+# A loan holds a descriptor and the whole buffer. Someone who keeps every batch soon gets copies.
 _MAX_LOANS = 12
 
 _loans: dict[int, bool] = {}
 """For each, whether its slot may be used again."""
 
 
-class Shelf:
+class BatchBuffer:
     def __init__(self, segment: Segment | None = None) -> None:
         self._segment = segment or Segment(_SLOTS_START)
         self._view = memoryview(self._segment.map())
         self._slots: list[tuple[int, int]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, (self._segment,)
+        return BatchBuffer, (self._segment,)
 
     def stop(self) -> None:
         self._view[0] = 1
@@ -117,4 +117,4 @@ def _before_fork() -> None:
         _loans[loan] = False
 
 
-register_at_fork(before=_before_fork)
+at_fork(before=_before_fork)

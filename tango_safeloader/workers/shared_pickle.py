@@ -5,19 +5,19 @@ from typing import Any
 from tango_safeloader.errors import UnpicklableError, WorkerError
 from tango_safeloader.pickling import payload
 from tango_safeloader.pickling.checker import check
-from tango_safeloader.workers.segment import Segment, padded
+from tango_safeloader.storage.shared_memory import Segment, padded
 
 # Anything larger stays out of spawn's pipe, where a child that died would leave the parent blocked.
 _INLINE = 1 << 14
 
 
-class Shipment:
+class SharedPickle:
     def __init__(self, objects: dict[str, Any], step: str | None = None) -> None:
         """``objects`` are keyed by the names that an error should call them."""
         try:
             packed = payload.dump(objects)
         except Exception as error:
-            raise explained(error, objects, step) from None
+            raise with_culprits_named(error, objects, step) from None
         self.classes = packed.classes
         self._attachments = packed.attachments
         self._head: bytes | None = packed.head
@@ -58,32 +58,32 @@ class Shipment:
             ) from None
 
 
-def explained(
+def with_culprits_named(
     error: Exception, objects: dict[str, Any], step: str | None, **wording: str
 ) -> Exception:
     """An error that names every object at fault, in place of pickle's, which names none."""
     problems = []
     for name, obj in objects.items():
-        problems += check(obj.function if type(obj) is Preceded else obj, name).problems
+        problems += check(obj.function if type(obj) is WorkerInit else obj, name).problems
     return UnpicklableError.listing(problems, step, **wording) if problems else error
 
 
-class Carried:
+class RankArgument:
     """Becomes the object that it holds, in a process that ``multiprocessing`` itself starts."""
 
     def __init__(self, name: str, obj: Any, step: str) -> None:
-        self._shipment = Shipment({name: obj}, step)
+        self._shared_pickle = SharedPickle({name: obj}, step)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack_one, (self._shipment,)
+        return _unpack_one, (self._shared_pickle,)
 
 
-def _unpack_one(shipment: Shipment) -> Any:
-    (obj,) = shipment.unpack()[0].values()
+def _unpack_one(shared_pickle: SharedPickle) -> Any:
+    (obj,) = shared_pickle.unpack()[0].values()
     return obj
 
 
-class Preceded:
+class WorkerInit:
     """The user's ``worker_init_fn``, run after one of ours. Errors name only the user's."""
 
     def __init__(self, ours: Any, function: Any) -> None:

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from tango_safeloader.datasets import shuffling
+from tango_safeloader.datasets.open_file import path_shown
+from tango_safeloader.datasets.paths import file_proxies
+from tango_safeloader.datasets.store import Store, as_array
 from tango_safeloader.errors import InputError
 from tango_safeloader.handles.recipe import bound_for_process
-from tango_safeloader.hdf5 import shuffling
-from tango_safeloader.hdf5.cache import parse_cache_bytes
-from tango_safeloader.hdf5.layout import Layout
-from tango_safeloader.hdf5.open_file import path_shown
-from tango_safeloader.hdf5.paths import file_proxies
-from tango_safeloader.hdf5.store import Store, as_array
 from tango_safeloader.loading.collate import SafeCollator
 from tango_safeloader.loading.columnar import ColumnarDataset, empty_tensor
-from tango_safeloader.workers import segment
+from tango_safeloader.storage import shared_memory
+from tango_safeloader.storage.cache_budget import parse_cache_bytes
+from tango_safeloader.storage.layout import Layout
 
 
 class HDF5Dataset(ColumnarDataset):
@@ -67,7 +67,7 @@ class HDF5Dataset(ColumnarDataset):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_hdf5": self._hdf5.encode()}
-        if bound_for_process() and segment.in_memory():
+        if bound_for_process() and shared_memory.in_memory():
             state["_hdf5_cache"] = self._hdf5.cache()
         return state
 

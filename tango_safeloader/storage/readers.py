@@ -13,9 +13,9 @@ import h5py
 import numpy as np
 import torch
 
-from tango_safeloader.errors import HandleError
-from tango_safeloader.hdf5.layout import Layout
 from tango_safeloader.loading.columnar import empty_tensor
+from tango_safeloader.storage.errors import HandleError
+from tango_safeloader.storage.layout import Layout
 
 
 class Reader:

@@ -17,10 +17,10 @@ from tango_safeloader.errors import HandleError
 from tango_safeloader.handles import table
 from tango_safeloader.handles.proxy import location, proxy_for, unwrap
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.hdf5.chunk_index import ChunkIndex
-from tango_safeloader.hdf5.chunks import ChunkReader
-from tango_safeloader.hdf5.layout import Layout
-from tango_safeloader.hdf5.readers import MappedReader, Reader
+from tango_safeloader.storage.chunk_index import ChunkIndex
+from tango_safeloader.storage.chunks import ChunkReader
+from tango_safeloader.storage.layout import Layout
+from tango_safeloader.storage.readers import MappedReader, Reader
 
 _KIND = "hdf5.readers"
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
+from tango_safeloader.datasets.open_file import path_shown
+from tango_safeloader.datasets.store import Store
 from tango_safeloader.handles.slots import file_bound
-from tango_safeloader.hdf5.open_file import path_shown
-from tango_safeloader.hdf5.store import Store
 
 _CONTIGUOUS_BLOCK_BYTES = 1 << 20
 _SLOW_BAND_ROWS = 4

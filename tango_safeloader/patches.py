@@ -1,0 +1,140 @@
+"""Every change that this package makes to another library, and every hook that it runs at a fork.
+
+``CHANGES`` lists them. The code of each is in the module that it names, and goes through ``Patch``
+or ``at_fork``. A test fails if a module that is not listed uses either, or gets round them.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Change(NamedTuple):
+    module: str
+    what: str
+    why: str
+    when: str
+    undone: str
+
+
+_STEP = "While a SafeLoaderStep runs", "When the last running step ends"
+_WORKER = "In our workers only", "Ends with the worker"
+_IMPORT = "On import", "Never: it only turns errors into successes"
+
+CHANGES = (
+    Change(
+        "handles.registration",
+        "Reducers in the tables of copyreg, copy and multiprocessing",
+        "Those picklers refuse open handles",
+        *_IMPORT,
+    ),
+    Change(
+        "steps.tango_fixes",
+        "Tango's EnvironmentMetadata.__init__",
+        "It fails without pkg_resources, and in a repository with no commit or origin",
+        *_IMPORT,
+    ),
+    Change(
+        "steps.reporting",
+        "A filter on the root logger",
+        "Tango prints a dozen frames above an error in a config",
+        "When a config is refused under `tango run`",
+        "Ends with the process, which is about to exit",
+    ),
+    Change(
+        "steps.scope",
+        "Tango's Step._run_with_work_dir",
+        "A step that runs inside another must not take the outer one's seeds",
+        *_STEP,
+    ),
+    Change(
+        "loading.step_defaults",
+        "torch's DataLoader.multiprocessing_context",
+        "A step's plain loaders get our workers, while Pool and executors do not",
+        *_STEP,
+    ),
+    Change(
+        "loading.fetching",
+        "torch's _DatasetKind.create_fetcher",
+        "Each batch is seeded, and may be read at once",
+        *_WORKER,
+    ),
+    Change(
+        "workers.process",
+        "multiprocessing.spawn.get_preparation_data",
+        "It would run the main script again, and fix the program's start method",
+        "While one of our processes is spawned",
+        "As soon as that process has started",
+    ),
+    Change(
+        "workers.child",
+        "torch's ManagerWatchdog, and its collator for tensors",
+        "The first takes the fork server for the parent; the second writes to /dev/shm",
+        *_WORKER,
+    ),
+    Change(
+        "workers.relay",
+        "warnings.showwarning, and the handlers of the root logger and of Tango's",
+        "The parent shows a worker's warnings and log records",
+        *_WORKER,
+    ),
+)
+
+FORK_HOOKS = {
+    "handles.slots": "The child opens its own files, and makes new locks",
+    "datasets.store": "Caches are made before the fork, so that the child shares them",
+    "storage.cache_memory": "The child allocates from a segment of its own",
+    "storage.chunk_cache": "The child makes new thread locks",
+    "storage.threads": "The child makes a new thread pool",
+    "loading.seeding": "The child makes a new lock for the global generators",
+    "workers.forkserver": "The child neither keeps the fork server alive nor ends it",
+    "workers.batch_buffer": "A slot whose batch the child can see is never reused",
+    "workers.wire": "The child closes its copies of sockets, which would hide a peer's death",
+}
+"""What each module does at a fork, and why. Python cannot remove a hook, so all are for good."""
+
+at_fork = getattr(os, "register_at_fork", lambda **hooks: None)  # Windows never forks.
+
+
+class Patch:
+    """Replaces an attribute, or a dict's entry, with ``replace(the present value)``.
+
+    It holds from the first ``apply()`` to the matching ``undo()``, or for a ``with`` block. If
+    someone has put their own value there meanwhile, that stays. Theirs may go on calling ours, so a
+    replacement must be harmless when it is not ``active``.
+    """
+
+    def __init__(self, owner: Any, name: Any, replace: Callable[[Any], Any]) -> None:
+        self._values = owner if isinstance(owner, dict) else vars(owner)
+        self._owner, self._name, self._replace = owner, name, replace
+        self._original = self._ours = None
+        self.active = 0
+
+    def apply(self) -> None:
+        with _lock:
+            if not self.active:
+                self._original = self._values[self._name]
+                self._ours = self._replace(self._original)
+                self._set(self._ours)
+            self.active += 1
+
+    def undo(self, *_: Any) -> None:
+        with _lock:
+            self.active -= 1
+            if not self.active and self._values.get(self._name) is self._ours:
+                self._set(self._original)
+
+    __enter__, __exit__ = apply, undo
+
+    def _set(self, value: Any) -> None:
+        if self._owner is self._values:
+            self._owner[self._name] = value
+        else:
+            setattr(self._owner, self._name, value)
+
+
+_lock = threading.RLock()
+
+# Another thread may hold the lock at a fork, and would never release it in the child.
+at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
