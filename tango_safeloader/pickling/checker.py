@@ -1,5 +1,7 @@
 """``check()``: everything that would stop an object from reaching a worker, by name."""
 
+import collections
+import pickle
 import re
 import sys
 import threading
@@ -11,24 +13,21 @@ from typing import Any
 from tango_safeloader.errors import Problem, Refusal, UnpicklableError, format_problems
 from tango_safeloader.handles import table
 from tango_safeloader.handles.proxy import is_proxy, location
-from tango_safeloader.pickling.dry_load import LoadFailure
-from tango_safeloader.pickling.dry_run import DryRun
+from tango_safeloader.library_errors import is_ctypes_pointer_refusal
+from tango_safeloader.pickling import paths
+from tango_safeloader.pickling.dry_run import DryRun, LoadFailure
 from tango_safeloader.pickling.paths import Place
-from tango_safeloader.pickling.sizes import heaviest
 
 FORK_HAZARD = "Forked workers would share its state, and could silently read wrong data."
 
 _LARGE_PAYLOAD = 100 << 20
 _POINTERS = ("SwigPyObject", "PyCapsule")
-_LAZY = "Let each worker open it: {} = lazy(opener, *arguments)"
-_KNOWN: dict[type, tuple[str, str]] = {
-    types.GeneratorType: (
-        "A running generator cannot be copied.",
-        "Store a list, or the function that makes it.",
-    ),
-    types.CoroutineType: ("A coroutine cannot be copied.", "Store the function that makes it."),
-    types.TracebackType: ("A traceback cannot be copied.", "Store its text."),
-    threading.Thread: ("A thread cannot be copied.", "Start it in the worker, on first use."),
+_LAZY_FIX = "Let each worker open it: {} = lazy(opener, *arguments)"
+_ADVICE: dict[type, tuple[str, str]] = {
+    types.GeneratorType: ("A running generator", "Store a list, or the function that makes it."),
+    types.CoroutineType: ("A coroutine", "Store the function that makes it."),
+    types.TracebackType: ("A traceback", "Store its text."),
+    threading.Thread: ("A thread", "Start it in the worker, on first use."),
 }
 
 
@@ -83,10 +82,9 @@ def check(obj: Any, name: str = "dataset") -> Report:
 
 def report_on(dry_run: DryRun, name: str) -> Report:
     size = dry_run.pickle_and_load()
-    report = Report(name, problems=list(_problems(dry_run, name)))
-    report.warnings = list(fork_hazards(dry_run, name))
+    report = Report(name, list(_problems(dry_run, name)), list(fork_hazards(dry_run, name)))
     if size >= _LARGE_PAYLOAD:
-        report.warnings.append(_heavy(dry_run, name, size))
+        report.warnings.append(_size_warning(dry_run, name, size))
     for place in _handles(dry_run):
         where = location(dry_run.recipes[id(place.obj)])
         report.handles.append(Handle(place.path(name), type_name(place.obj), where))
@@ -98,14 +96,11 @@ def fork_hazards(dry_run: DryRun, name: str) -> Iterator[Problem]:
     for place in _handles(dry_run):
         kind = table.named(dry_run.recipes[id(place.obj)].kind)
         reopens = is_proxy(place.obj) and place.obj._proxy_slot.kind.shared
-        over_python_file = getattr(_hdf5_file(place.obj, kind), "driver", None) == "fileobj"
-        if over_python_file or not (kind.fork_safe or reopens):
-            yield Problem(
-                place.path(name),
-                type_name(place.obj),
-                FORK_HAZARD,
-                "Use any start_method but 'fork', or open it with lazy().",
-            )
+        hdf5 = kind.name.startswith("hdf5") and not is_proxy(place.obj)
+        file = getattr(place.obj, "file", None) if hdf5 else None
+        if getattr(file, "driver", None) == "fileobj" or not (kind.fork_safe or reopens):
+            fix = "Use any start_method but 'fork', or open it with lazy()."
+            yield Problem(place.path(name), type_name(place.obj), FORK_HAZARD, fix)
 
 
 def refusals(dry_run: DryRun, name: str, category: type[Refusal]) -> list[Problem]:
@@ -128,15 +123,8 @@ def type_name(obj: Any) -> str:
     package = module.partition(".")[0].lstrip("_")
     if vars(sys.modules.get(package, types)).get(cls.__name__) is cls:
         module = package
-    return (
-        cls.__qualname__ if module in ("builtins", "__main__") else f"{module}.{cls.__qualname__}"
-    )
-
-
-def _hdf5_file(obj: Any, kind: table.Kind) -> Any:
-    return (
-        getattr(obj, "file", None) if kind.name.startswith("hdf5") and not is_proxy(obj) else None
-    )
+    prefix = "" if module in ("builtins", "__main__") else f"{module}."
+    return prefix + cls.__qualname__
 
 
 def _handles(dry_run: DryRun) -> Iterator[Place]:
@@ -169,12 +157,12 @@ def _problems(dry_run: DryRun, name: str) -> Iterator[Problem]:
 
 
 def _problem(place: Place, error: BaseException, name: str) -> Problem:
-    pointer = type(place.obj).__name__ in _POINTERS or "containing pointers" in str(error)
+    pointer = type(place.obj).__name__ in _POINTERS or is_ctypes_pointer_refusal(error)
     if type(place.obj).__name__ == "SwigPyObject" and place.parent is not None:
         place = place.parent  # The user knows the wrapper, not its `this`.
     path = place.path(name)
     attribute = re.search(r"\.\w+$", path)
-    lazy_fix = _LAZY.format(f"self{attribute[0]}" if attribute else "handle")
+    lazy_fix = _LAZY_FIX.format(f"self{attribute[0]}" if attribute else "handle")
     if isinstance(error, Refusal):
         reason, fix = error.reason, error.fix
     elif isinstance(error, LoadFailure):
@@ -182,8 +170,8 @@ def _problem(place: Place, error: BaseException, name: str) -> Problem:
         fix = "Mend its __setstate__ or __reduce__."
         if isinstance(error.args[0], RecursionError):
             fix = "Make its __getattr__ raise AttributeError for names that start with '_'."
-    elif known := next((v for cls, v in _KNOWN.items() if issubclass(type(place.obj), cls)), None):
-        reason, fix = known
+    elif known := next((v for cls, v in _ADVICE.items() if issubclass(type(place.obj), cls)), None):
+        reason, fix = f"{known[0]} cannot be copied.", known[1]
     elif pointer:
         reason, fix = "It wraps a C pointer.", lazy_fix
     else:
@@ -197,16 +185,46 @@ def _brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}."
 
 
-def _heavy(dry_run: DryRun, name: str, size: int) -> Problem:
+def _size_warning(dry_run: DryRun, name: str, total: int) -> Problem:
+    parts = _largest_parts(dry_run, name)
     listed = ", ".join(
-        f"{path} ({weight / 1e6:,.0f} MB)"
-        for path, weight in heaviest(dry_run, name)
-        if weight >= size / 100
+        f"{path} ({size / 1e6:,.0f} MB)" for path, size in parts if size >= total / 100
     )
     return Problem(
         name,
         type_name(dry_run.root),
-        f"{size / 1e6:,.0f} MB goes to the workers each time they start"
+        f"{total / 1e6:,.0f} MB goes to the workers each time they start"
         + (f", most of it in {listed}." if listed else "."),
         "Keep large data in a file or np.memmap. Workers share arrays, but copy other objects.",
     )
+
+
+def _largest_parts(dry_run: DryRun, name: str) -> list[tuple[str, int]]:
+    """The paths and bytes of the three largest parts, each narrowed to what takes up its room."""
+    sizes: collections.Counter[int] = collections.Counter()
+    largest_child: dict[int, Place] = {}
+    for place in reversed(dry_run.places):  # Children come after their parents.
+        sizes[id(place)] += dry_run.sizes.get(id(place.obj)) or _own_size(place.obj)
+        if (parent := place.parent) is not None:
+            sizes[id(parent)] += sizes[id(place)]
+            if sizes[id(place)] >= sizes[id(largest_child.get(id(parent), place))]:
+                largest_child[id(parent)] = place
+
+    def narrowed(place: Place) -> Place:
+        child = largest_child.get(id(place))
+        if child is None or child.steps[0][0] not in (paths.ATTRIBUTE, paths.ITEM):
+            return place
+        return narrowed(child) if sizes[id(child)] > 0.9 * sizes[id(place)] else place
+
+    top = [narrowed(place) for place in dry_run.places if place.depth == 1]
+    parts = collections.Counter({place.path(name): sizes[id(place)] for place in top})
+    for (template, key), value in paths.members(dry_run.root):
+        if type(value) in (str, bytes):  # The walk makes no place for these.
+            parts[template.format(name, key)] = len(value)
+    return parts.most_common(3)
+
+
+def _own_size(obj: Any) -> int:
+    if type(obj) in paths.CONTAINERS and paths.is_flat(obj):
+        return len(pickle.dumps(obj))
+    return sum(len(v) for _, v in paths.members(obj) if type(v) in (str, bytes, bytearray))

@@ -1,6 +1,7 @@
 """A dry run of pickling and unpickling that goes on past each failure, and changes nothing."""
 
 import io
+import mmap
 import pickle
 import types
 from collections.abc import Iterator
@@ -13,22 +14,9 @@ import torch
 from tango_safeloader.errors import Refusal
 from tango_safeloader.handles import table
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.pickling import paths
-from tango_safeloader.pickling.dry_load import (
-    DryLoad,
-    LoadFailure,
-    NotRebuilt,
-    build,
-    fill,
-    ignore,
-)
+from tango_safeloader.pickling import paths, payload, tensors
 from tango_safeloader.pickling.paths import Place, Step
-from tango_safeloader.pickling.payload import (
-    LARGE,
-    PayloadPickler,
-    dump,
-    starting_a_process,
-)
+from tango_safeloader.pickling.payload import LARGE, PayloadPickler, starting_a_process
 from tango_safeloader.pickling.pickler import PROTOCOL
 
 
@@ -53,16 +41,16 @@ class DryRun(PayloadPickler):
             with starting_a_process():
                 self.dump(self.root)
             data = self._stream.getvalue()
-            failures = DryLoad(data, self, faithful=False).failures()
+            failures = DryLoad(data, self, copy_data=False).failures()
             # The stand-ins for large data may be to blame, so only now is it worth a copy.
-            self.failures |= failures and DryLoad(data, self, faithful=True).failures()
+            self.failures |= failures and DryLoad(data, self, copy_data=True).failures()
         except Exception as error:
-            if not _is_too_deep(error):
+            if RecursionError not in (type(error), type(error.__cause__)):
                 self.failures.setdefault(id(self.root), LoadFailure(error))
             elif not self.failures:
-                # The guards add levels of their own, so let the real pickler decide.
+                # build() and fill() add levels of their own, so let the real pickler decide.
                 try:
-                    dump(self.root)
+                    payload.dump(self.root)
                 except Exception:
                     self.too_deep = True
         return self._stream.tell() + sum(self.sizes.values())
@@ -76,7 +64,7 @@ class DryRun(PayloadPickler):
             return NotRebuilt, ()
         if type(reduced) is not tuple:
             return reduced
-        if (stand_in := _stand_in(obj, self.recipes)) is not None:  # Its parts still load.
+        if (stand_in := _stand_in(obj, self.recipes)) is not None:  # Its state still loads.
             return *self.attach(stand_in), reduced[1:5], None, None, ignore
         function, args, *rest = reduced
         state = (id(obj), *rest) if any(part is not None for part in rest) else None
@@ -93,6 +81,7 @@ class DryRun(PayloadPickler):
         return super().reduce_storage(storage)
 
     def _reduction(self, obj: Any) -> Any:
+        """Made once, so that the walk and the pickle see the same objects."""
         if id(obj) not in self._reductions:
             try:
                 reduced = self._reduce(obj)
@@ -113,7 +102,7 @@ class DryRun(PayloadPickler):
             reducer = self.dispatch_table.get(cls)
             reduced = reducer(obj) if reducer else obj.__reduce_ex__(PROTOCOL)
         if isinstance(reduced, str):
-            pickle.dumps(obj, PROTOCOL)  # Is it really there under that name?
+            pickle.dumps(obj, PROTOCOL)  # Raises if nothing is found under that name.
             return reduced
         function, args, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
         return function, args, state, items and list(items), pairs and list(pairs), setter
@@ -124,8 +113,7 @@ class DryRun(PayloadPickler):
             return
         if type(obj) in paths.ATOMS or type(obj) is pickle.PickleBuffer:
             return
-        reduced = self._reduction(obj)
-        if type(reduced) is not tuple:
+        if type(reduced := self._reduction(obj)) is not tuple:
             return
         # Name each piece of the reduction by where the object keeps it, if it does.
         kept = {id(child): step for step, child in reversed(list(paths.members(obj)))}
@@ -169,17 +157,19 @@ def _refuse_unless_plain(obj: Any) -> None:
 
 
 def _piece(obj: Any, index: int) -> tuple[Step, ...]:
-    own_state = getattr(type(obj), "__getstate__", None) is not getattr(
-        object, "__getstate__", None
-    )
-    if index == 2 and own_state:
+    """The path to one element of a reduction."""
+    inherited = getattr(object, "__getstate__", None)
+    if index == 2 and getattr(type(obj), "__getstate__", None) is not inherited:
         return (("{0}.__getstate__()", None),)
     template = "{0}.__reduce_ex__(5)[{1}]"
     return ((f"list({template})" if index in (3, 4) else template, index),)
 
 
 def _stand_in(obj: Any, recipes: dict[int, Recipe]) -> Any:
-    """Loading a class in its own process rewrites it, and a copy's ``__del__`` may delete files."""
+    """What to load in place of ``obj``, if loading it could do harm.
+
+    Loading a class in its own process rewrites it, and a copy's ``__del__`` may delete files.
+    """
     cls = type(obj)
     if cls is types.FunctionType or issubclass(cls, type):
         return obj
@@ -187,5 +177,79 @@ def _stand_in(obj: Any, recipes: dict[int, Recipe]) -> Any:
     return NotRebuilt(cls) if finalized and id(obj) not in recipes else None
 
 
-def _is_too_deep(error: BaseException) -> bool:
-    return isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError)
+class LoadFailure(Exception):
+    """Wraps an error that came only when the object was rebuilt."""
+
+
+class NotRebuilt:
+    """Takes the place of an object that was not rebuilt. Errors that name it are not reported."""
+
+    def __init__(self, cls: type = object) -> None:
+        self._cls = cls
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._cls
+
+
+def build(key: int, function: Any, args: tuple[Any, ...]) -> Any:
+    """What pickle does with the first two parts of a reduction. ``key`` is the original's id."""
+    return function(*args)
+
+
+def ignore(obj: Any, parts: tuple[Any, ...]) -> None:
+    pass
+
+
+def fill(obj: Any, parts: tuple[Any, ...]) -> None:
+    """What pickle does with the last four parts of a reduction."""
+    _, state, items, pairs, setter = parts
+    if items:
+        obj.extend(items) if hasattr(obj, "extend") else list(map(obj.append, items))
+    for key, value in pairs or ():
+        obj[key] = value
+    if state is None:
+        return
+    if setter is not None:
+        setter(obj, state)
+    elif (setstate := getattr(obj, "__setstate__", None)) is not None:
+        setstate(state)
+    else:
+        state, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
+        if state:
+            obj.__dict__.update(state)
+        for name, value in (slots or {}).items():
+            setattr(obj, name, value)
+
+
+class DryLoad(payload.AttachmentUnpickler):
+    """Goes on past failures. Large data is read-only, zeros or a copy: never the user's own."""
+
+    def __init__(self, data: bytes, pickler: PayloadPickler, copy_data: bool) -> None:
+        def harmless(obj: Any) -> Any:
+            if type(obj) is torch.UntypedStorage and obj.nbytes():
+                size = obj.nbytes()
+                return obj.clone() if copy_data else tensors.storage_over(mmap.mmap(-1, size))
+            return obj.copy("K") if copy_data and type(obj) is np.ndarray else obj
+
+        buffers = [bytearray(b) if copy_data else b.toreadonly() for b in pickler.buffers]
+        super().__init__(data, buffers, list(map(harmless, pickler.attachments)))
+        self._failures: dict[int, BaseException] = {}
+
+    def failures(self) -> dict[int, BaseException]:
+        self.load()
+        return self._failures
+
+    def find_class(self, module: str, name: str) -> Any:
+        found, failures = super().find_class(module, name), self._failures
+
+        def guarded(*args: Any) -> Any:
+            try:
+                return found(*args)
+            except Exception as error:
+                if "NotRebuilt" not in str(error) and type(args[0]) is not NotRebuilt:
+                    key = args[0] if found is build else args[1][0]
+                    failures.setdefault(key, LoadFailure(error.with_traceback(None)))
+                return NotRebuilt()
+
+        return guarded if found is build or found is fill else found

@@ -1,4 +1,4 @@
-"""``portable()``: our pickler, carried inside any other."""
+"""``portable()``: a wrapper that any pickler can carry, as it pickles its content with ours."""
 
 import copy
 import io
@@ -54,12 +54,8 @@ class _PortablePickler(Pickler):
 
     def reduce_definition(self, obj: Any) -> Any:
         reduced = super().reduce_definition(obj)
-        name = obj.__name__
-        if (
-            reduced is NotImplemented
-            or type(obj) is types.FunctionType
-            or _main().get(name) is not obj
-        ):
+        name, is_class = obj.__name__, type(obj) is not types.FunctionType
+        if reduced is NotImplemented or not is_class or _main().get(name) is not obj:
             return reduced
         # Other picklers run the main script again, and will look for its own class by name.
         build, args, state, _, _, fill = reduced
@@ -91,9 +87,9 @@ def _dumps(obj: Any) -> bytes:
     return stream.getvalue()
 
 
+def _loads(recipe: Recipe) -> Any:
+    return portable(pickle.loads(recipe.parts[0]))
+
+
 table.add(table.Kind("portable", open=lambda recipe: recipe.parts[0]))
-table.add(
-    table.Kind(
-        "portable.pickled", open=lambda recipe: portable(pickle.loads(recipe.parts[0])), eager=True
-    )
-)
+table.add(table.Kind("portable.pickled", open=_loads, eager=True))

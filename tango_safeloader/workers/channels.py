@@ -1,7 +1,7 @@
 """The parent's side of a loader's queues.
 
 Each worker has its own socket and buffer. With no lock between processes, a worker that dies
-at any moment blocks nobody, and its wire tells the parent at once.
+at any moment blocks nobody, and its socket closes, which tells the parent at once.
 """
 
 import collections
@@ -19,9 +19,9 @@ from typing import Any
 from tango_safeloader.errors import WorkerError
 from tango_safeloader.workers import relay
 from tango_safeloader.workers.batch_buffer import TRACE_SIGNAL, BatchBuffer
+from tango_safeloader.workers.message_socket import MessageSocket, Selector, Topic
 from tango_safeloader.workers.shared_pickle import SharedPickle
 from tango_safeloader.workers.transfer import Codec
-from tango_safeloader.workers.wire import MessageSocket, Selector, Topic
 
 _SIGNAL_CAUSES = {
     "SIGKILL": " The usual cause is a lack of memory: try fewer workers or smaller batches.",
@@ -30,33 +30,31 @@ _SIGNAL_CAUSES = {
 
 
 class WorkerChannel:
-    """One worker. To torch, it is that worker's index queue."""
+    """The connection to one worker. To torch, it is that worker's index queue."""
 
     def __init__(self, worker_id: int, process: BaseProcess, codec: Codec) -> None:
         self.worker_id, self.process, self.codec = worker_id, process, codec
-        ours, self.far_end = socket.socketpair()
-        self.wire, self.batch_buffer = MessageSocket(ours), BatchBuffer()
-        self.dismissed = False
+        ours, self.worker_socket = socket.socketpair()
+        self.far_end = self.worker_socket
+        self.messages, self.batch_buffer = MessageSocket(ours), BatchBuffer()
+        self.told_to_exit = False
 
     def put(self, task: Any) -> None:
-        self.dismissed = self.dismissed or task is None
-        self.wire.send(Topic.DATA, self.codec.encode(task))
-
-    def cancel_join_thread(self) -> None:
-        pass
+        self.told_to_exit = self.told_to_exit or task is None
+        self.messages.send(Topic.DATA, self.codec.encode(task))
 
     def close(self) -> None:
         try:
-            while messages := self.wire.receive():  # Its last words.
+            while messages := self.messages.receive():  # What it logged as it ended.
                 for topic, body in messages:
                     if topic == Topic.REPORT:
                         relay.replay(body, self.worker_id)
         finally:
-            self.wire.close()
+            self.messages.close()
             self.batch_buffer.close()
 
     def worker_traceback(self) -> str:
-        """Where a worker that is late has got to."""
+        """A sentence that shows what code the worker is running, for a timeout's message."""
         if TRACE_SIGNAL is not None and self.process.pid and self.process.is_alive():
             os.kill(self.process.pid, TRACE_SIGNAL)
             time.sleep(0.2)
@@ -77,86 +75,82 @@ class WorkerChannel:
 
 
 class ResultQueue:
-    """All of one loader's workers. To torch, it is the result queue."""
+    """The batches from all of one loader's workers. To torch, it is the result queue."""
 
     def __init__(self) -> None:
-        self.pickles: tuple[SharedPickle, ...] = ()
-        self.links: list[WorkerChannel] = []
+        self.pickles: tuple[SharedPickle, ...] = ()  # Kept until the last worker has started.
+        self.channels: list[WorkerChannel] = []
+        self.links = self.channels
         self.failure: BaseException | None = None
         self._ready: collections.deque[tuple[WorkerChannel | None, Any]] = collections.deque()
         self._selector = Selector()
-        self._bell, self._ringer = map(MessageSocket, socket.socketpair())
-        self._selector.register(self._bell.socket, selectors.EVENT_READ)
+        self._wake_reader, self._wake_writer = map(MessageSocket, socket.socketpair())
+        self._selector.register(self._wake_reader.socket, selectors.EVENT_READ)
 
-    def add(self, link: WorkerChannel) -> None:
-        self.links.append(link)
-        self._selector.register(link.wire.socket, selectors.EVENT_READ, link)
+    def add(self, channel: WorkerChannel) -> None:
+        self.channels.append(channel)
+        self._selector.register(channel.messages.socket, selectors.EVENT_READ, channel)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if not self._ready:
             self._wait(timeout if block else 0)
-        link, message = self._ready.popleft()
-        if link is None:
+        channel, message = self._ready.popleft()
+        if channel is None:
             return message
         try:
-            return link.codec.decode(message, link.batch_buffer)
+            return channel.codec.decode(message, channel.batch_buffer)
         except Exception as error:
             self.failure = WorkerError(
-                f"A batch from DataLoader worker {link.worker_id} cannot be unpickled: {error!r}"
+                f"A batch from DataLoader worker {channel.worker_id} cannot be unpickled: {error!r}"
             )
             raise copy.copy(self.failure) from error
 
     def put(self, message: Any) -> None:
-        """torch wakes its pinning thread this way."""
+        """Only torch's shutdown puts a message here, to wake its pinning thread."""
         self._ready.append((None, message))
-        self._ringer.send(Topic.DATA, b"")
-
-    def cancel_join_thread(self) -> None:
-        pass
+        self._wake_writer.send(Topic.DATA, b"")
 
     def dismiss(self, seconds: float) -> None:
         """Ask all the workers to end, and kill those that have not in time."""
         deadline = time.monotonic() + seconds
-        for link in self.links:
-            link.put(None)
-        for link in self.links:
-            link.process.join(max(0, deadline - time.monotonic()))
-            link.process.kill()
+        for channel in self.channels:
+            channel.put(None)
+        for channel in self.channels:
+            channel.process.join(max(0, deadline - time.monotonic()))
+            channel.process.kill()
 
     def close(self) -> None:
-        self._bell.close()
-        self._ringer.close()
+        self._wake_reader.close()
+        self._wake_writer.close()
 
     def _wait(self, timeout: float | None) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
         while not self._ready:
             if self.failure is not None:
-                # A batch is lost, so every later call fails too. A copy, because a stored
-                # traceback would keep the loader and its workers alive.
+                # A batch is lost, so every later call fails too. Raising the stored error itself
+                # would give it a traceback, which would keep the loader and its workers alive.
                 raise copy.copy(self.failure)
-            events = self._selector.select(
-                None if deadline is None else deadline - time.monotonic()
-            )
-            if not events:
+            seconds = None if deadline is None else deadline - time.monotonic()
+            if not (events := self._selector.select(seconds)):
                 raise queue.Empty
             for key, _ in events:
-                self._read(key.data) if key.data else self._bell.receive()
+                self._read(key.data) if key.data else self._wake_reader.receive()
 
-    def _read(self, link: WorkerChannel) -> None:
-        messages = link.wire.receive()
+    def _read(self, channel: WorkerChannel) -> None:
+        messages = channel.messages.receive()
         if messages is None:
-            self._selector.unregister(link.wire.socket)
-            if not link.dismissed:
-                self.failure = self.failure or link.exit_error()
+            self._selector.unregister(channel.messages.socket)
+            if not channel.told_to_exit:
+                self.failure = self.failure or channel.exit_error()
         for topic, body in messages or ():
             if topic == Topic.DATA:
-                self._ready.append((link, body))
+                self._ready.append((channel, body))
             elif topic == Topic.FAILURE:
                 self.failure = self.failure or pickle.loads(body)
             else:
                 try:
-                    relay.replay(body, link.worker_id)
-                except Warning as error:  # A filter made it an error.
+                    relay.replay(body, channel.worker_id)
+                except Warning as error:  # The user's warning filter made it an error.
                     self.failure = self.failure or error.with_traceback(None)
 
 

@@ -1,4 +1,4 @@
-"""Queues and events that wait to see whether a loader's worker gets them."""
+"""Queues and events whose kind is chosen when they are first used."""
 
 import weakref
 from collections.abc import Callable
@@ -14,15 +14,15 @@ class DeferredQueue:
 
     def __init__(self, standard: Callable[[], Any]) -> None:
         self._standard = standard
-        self._cancelled = False
+        self._join_cancelled = False
         self.actual: Any = None
         _deferred.add(self)
 
     @staticmethod
     def settle_all() -> None:
-        """Before a fork, after which each process would make a queue of its own."""
+        """Call this before a fork, after which each process would make a queue of its own."""
         for deferred in list(_deferred):
-            deferred.decided()
+            deferred._settled()
 
     def become(self, channel: Callable[[], Any]) -> Any:
         if self.actual is None:
@@ -30,27 +30,27 @@ class DeferredQueue:
         return self.actual
 
     def cancel_join_thread(self) -> None:
-        self._cancelled = True
-        if self.actual is not None:
+        self._join_cancelled = True
+        if hasattr(self.actual, "cancel_join_thread"):  # A channel has no thread to join.
             self.actual.cancel_join_thread()
 
-    def decided(self) -> Any:
+    def _settled(self) -> Any:
         if self.actual is None:
             self.actual = self._standard()
-            if self._cancelled:
+            if self._join_cancelled:
                 self.actual.cancel_join_thread()
         return self.actual
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        value = getattr(self.decided(), name)
+        value = getattr(self._settled(), name)
         if callable(value):
             vars(self)[name] = value
         return value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list.pop, ([self.decided()],)
+        return list.pop, ([self._settled()],)  # Unpickles as the standard queue itself.
 
 
 _deferred: "weakref.WeakSet[DeferredQueue]" = weakref.WeakSet()

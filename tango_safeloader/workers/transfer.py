@@ -1,4 +1,4 @@
-"""Tasks and batches as bytes. No tensor takes a descriptor of its own."""
+"""Tasks and batches as bytes. Unlike in torch's queues, no tensor takes a file descriptor."""
 
 import io
 import itertools
@@ -17,13 +17,13 @@ from tango_safeloader.storage.shared_memory import padded
 from tango_safeloader.workers.batch_buffer import BatchBuffer
 
 _INLINE = 1 << 12  # Above this, shared memory is cheaper than the socket.
-_LENT = 1 << 18  # From this size, a tensor is used where it lies.
-_PREFIX = struct.Struct("<QI")
+_IN_PLACE = 1 << 18  # From this size, a tensor is not copied out of shared memory.
+_PREFIX = struct.Struct("<QI")  # The slot, or 0; and the number of parts, whose sizes follow.
 _DTYPE_NAMES = {dtype: name for name, dtype in vars(torch).items() if type(dtype) is torch.dtype}
 
 
 class Codec:
-    """One end's view of a connection. Both ends list the classes sent by value in one order."""
+    """Pickles messages. ``classes`` went to the worker by value; both ends list them alike."""
 
     def __init__(self, classes: Sequence[type], by_name: bool = False) -> None:
         self._classes = classes
@@ -31,10 +31,9 @@ class Codec:
         self._by_name = by_name
 
     def encode(self, obj: Any, batch_buffer: BatchBuffer | None = None) -> bytes:
-        head = io.BytesIO()
-        pickler = _MessagePickler(head, self._numbers, self._by_name)
+        pickler = _MessagePickler(head := io.BytesIO(), self._numbers, self._by_name)
         pickler.dump(obj)
-        parts: list[Any] = [head.getvalue(), *[buffer.raw() for buffer in pickler.lent.values()]]
+        parts: list[Any] = [head.getvalue(), *[buffer.raw() for buffer in pickler.raw.values()]]
         sizes = list(map(len, parts))
         total = sum(map(padded, sizes))
         start = batch_buffer.put(parts, total) if batch_buffer and total > _INLINE else 0
@@ -46,23 +45,18 @@ class Codec:
         sizes = struct.unpack_from(f"<{count}Q", message, _PREFIX.size)
         if not start or batch_buffer is None:
             data = memoryview(message)[_PREFIX.size + 8 * count :]
-            ends = itertools.accumulate(sizes)
-            return self._load(
-                [data[end - size : end] for size, end in zip(sizes, ends, strict=True)]
-            )
+            bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+            return self._load([data[begin:end] for begin, end in bounds])
         *places, total = itertools.accumulate(map(padded, sizes), initial=0)
-        data = batch_buffer.look(start, total)
-        loan = batch_buffer.lend(start, total) if max(sizes) >= _LENT else None
+        data = batch_buffer.view(start, total)
+        borrowed = batch_buffer.borrow_view(start, total) if max(sizes) >= _IN_PLACE else None
+        large = data if borrowed is None else borrowed
+        spans = zip(places, sizes, strict=True)
         try:
-            return self._load(
-                [
-                    (data if loan is None or size < _LENT else loan)[place : place + size]
-                    for place, size in zip(places, sizes, strict=True)
-                ]
-            )
+            return self._load([(data if n < _IN_PLACE else large)[at : at + n] for at, n in spans])
         finally:
-            if loan is None:
-                batch_buffer.free(start)
+            if borrowed is None:
+                batch_buffer.release_slot(start)
 
     def _load(self, parts: list[Any]) -> Any:
         if self._classes:
@@ -73,10 +67,10 @@ class Codec:
 class _MessagePickler(Pickler):
     def __init__(self, file: io.BytesIO, numbers: dict[int, int], by_name: bool) -> None:
         self._numbers, self._by_name = numbers, by_name
-        self.lent: dict[int, pickle.PickleBuffer] = {}
-        lent = self.lent
-        # Only our own rebuilders know not to hold on to a slot that will be reused.
-        super().__init__(file, lambda buffer: id(buffer) not in lent)
+        raw: dict[int, pickle.PickleBuffer] = {}
+        self.raw = raw
+        # Other objects' buffers stay in the pickle: they might hold on to a slot that is reused.
+        super().__init__(file, lambda buffer: id(buffer) not in raw)
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
@@ -85,10 +79,10 @@ class _MessagePickler(Pickler):
         if cls is torch.Tensor and _is_plain(obj):
             # A dense copy in the same order, since a layout such as channels-last affects rounding.
             dense = obj if obj.is_contiguous() else obj.clone()
-            memory = self._lend(memory_of(dense, dense.data_ptr(), dense.nbytes))
+            memory = self._out_of_band(memory_of(dense, dense.data_ptr(), dense.nbytes))
             return _tensor, (memory, _DTYPE_NAMES[dense.dtype], tuple(dense.shape), dense.stride())
         if cls is np.ndarray and obj.size and obj.dtype.kind in "biufc" and obj.flags.c_contiguous:
-            return _array, (self._lend(obj), obj.dtype.str, obj.shape)
+            return _array, (self._out_of_band(obj), obj.dtype.str, obj.shape)
         return super().reducer_override(obj)
 
     def reduce_definition(self, obj: Any) -> Any:
@@ -101,9 +95,9 @@ class _MessagePickler(Pickler):
         on_gpu = issubclass(type(obj), torch.Tensor) and obj.is_cuda and has_process_reducer(obj)
         return self.reduce_for_process(obj) if on_gpu else NotImplemented
 
-    def _lend(self, memory: Any) -> pickle.PickleBuffer:
+    def _out_of_band(self, memory: Any) -> pickle.PickleBuffer:
         buffer = pickle.PickleBuffer(memory)
-        self.lent[id(buffer)] = buffer
+        self.raw[id(buffer)] = buffer
         return buffer
 
 
@@ -118,7 +112,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _tensor(memory: Any, dtype: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> Any:
-    if type(memory) is np.ndarray:  # On loan.
+    if type(memory) is np.ndarray:  # From borrow_view().
         return torch.frombuffer(memory, dtype=getattr(torch, dtype)).as_strided_(shape, stride)
     tensor = torch.empty_strided(shape, stride, dtype=getattr(torch, dtype), device="cpu")
     memory_of(tensor, tensor.data_ptr(), len(memory))[:] = memory

@@ -52,7 +52,7 @@ class _Extent:
 
 
 _extents: "weakref.WeakKeyDictionary[mmap.mmap, _Extent]" = weakref.WeakKeyDictionary()
-_memory: "weakref.WeakValueDictionary[Any, _Extent]" = weakref.WeakValueDictionary()
+_extents_by_region: "weakref.WeakValueDictionary[Any, _Extent]" = weakref.WeakValueDictionary()
 
 
 def _address(buffer: Any) -> int:
@@ -125,14 +125,16 @@ def _describe_array(array: np.ndarray) -> Recipe | None:
             return None
         if isinstance(base, memoryview):
             owner, base = base, base.obj
-        elif isinstance(base, np.ndarray) or type(base).__name__ == "DummyArray":  # as_strided's
+        elif (
+            isinstance(base, np.ndarray) or type(base).__name__ == "DummyArray"
+        ):  # From as_strided.
             owner, base = base, base.base
         else:
             return None
     if base.closed or not array.size or array.dtype.hasobject or not _extent_of(base, owner):
-        return None  # Then it is copied, as it always was.
+        return None  # Then pickle copies its values.
     options = {
-        "offset": _address(array) - _address(base),  # A slice's own ``offset`` is its parent's.
+        "offset": _address(array) - _address(base),  # A slice inherits ``offset`` unchanged.
         "shape": array.shape,
         "strides": array.strides,
         "writeable": bool(array.flags.writeable),
@@ -170,7 +172,7 @@ def recipe_for_memory(address: int, nbytes: int) -> Recipe | None:
     if address + nbytes > region.start + length:
         return None
     extent = _Extent(region.path, status.st_ino, region.offset, length, True, region.writable)
-    extent = _memory.setdefault((region, status.st_ino, length), extent)
+    extent = _extents_by_region.setdefault((region, status.st_ino, length), extent)
     options = {"offset": address - region.start, "shape": [nbytes], "strides": [1]}
     return Recipe("map.array", {**options, "writeable": True}, parts=(extent, np.dtype(np.uint8)))
 
