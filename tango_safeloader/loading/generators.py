@@ -16,17 +16,12 @@ from tango_safeloader.pickling.payload import GLOBAL_GENERATORS
 from tango_safeloader.pickling.portable import without_portable
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_GENERATORS = (
-    np.random.Generator,
-    np.random.BitGenerator,
-    np.random.RandomState,
-    random.Random,
-    torch.Generator,
-)
+_NUMPY_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState)
+_GENERATORS = (*_NUMPY_GENERATORS, random.Random, torch.Generator)
 
 
 def find_generators(holders: Mapping[str, Any]) -> dict[str, Any]:
-    """Each by its path. The global ones are left out."""
+    """The generators that ``holders`` can reach, by path, but for the libraries' global ones."""
     return {
         place.path(""): place.obj
         for place in paths.walk(dict(holders), _worth_following)
@@ -35,7 +30,7 @@ def find_generators(holders: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _worth_following(obj: Any) -> Iterator[tuple[tuple[paths.Step, ...], Any]]:
-    """Everything but the classes and module globals of installed libraries."""
+    """The members of ``obj``, but for the classes and module globals of installed libraries."""
     cls = type(obj)
     if issubclass(cls, _GENERATORS) or (issubclass(cls, type) and _is_library(obj.__module__)):
         return
@@ -46,7 +41,7 @@ def _worth_following(obj: Any) -> Iterator[tuple[tuple[paths.Step, ...], Any]]:
         ]
         members += _in_own_modules(obj.__code__, members)
     elif cls not in paths.CONTAINERS:
-        # In one order, as a worker's copy of a class or an object may have another.
+        # Sorted, so that paths are the same in a worker, whose attributes may be in another order.
         members.sort(key=lambda member: repr(member[0]))
     yield from (((step,), without_portable(child)) for step, child in members)
 

@@ -19,7 +19,7 @@ CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 
 _PLAIN = ATOMS | CONTAINERS
 _MAX_DEPTH = 50_000  # Beyond any pickler. A __reduce__ can make new objects without end.
-_FLAT_FROM = 32
+_FLAT_FROM = 32  # A shorter container is quicker to walk than to test with is_flat().
 _READ_FIELDS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     types.MethodType: ("__self__", "__func__"),
@@ -66,7 +66,7 @@ Children = Callable[[Any], Iterable[tuple[tuple[Step, ...], Any]]]
 
 
 def walk(root: Any, children: Children) -> Iterator[Place]:
-    """Each object once, breadth first, so by its shortest path."""
+    """Visit each object once, breadth first, so that it is named by its shortest path."""
     start = Place(root, None, (), 0)
     seen, queue = {id(root): root}, collections.deque([start])
     while queue:
@@ -91,7 +91,7 @@ def members(obj: Any) -> Iterator[tuple[Step, Any]]:
         yield from _attributes(obj)
         yield from _elements(obj)
         if cls is types.FunctionType:
-            yield from _captured(obj)
+            yield from _variables(obj)
         yield (ATTRIBUTE, "__class__"), cls
 
 
@@ -138,9 +138,9 @@ def _is_literal(key: Any) -> bool:
 
 
 def _attributes(obj: Any) -> Iterator[tuple[Step, Any]]:
-    has_dict, fields = _layout(type(obj))  # type: ignore[arg-type]
-    if has_dict:
-        for name, value in list(has_dict.__get__(obj).items()):
+    instance_dict, fields = _layout(type(obj))  # type: ignore[arg-type]
+    if instance_dict:
+        for name, value in list(instance_dict.__get__(obj).items()):
             yield _attribute(name), value
     for name, descriptor in fields:
         with suppress(AttributeError):  # An empty slot.
@@ -173,7 +173,7 @@ def _class_members(cls: type) -> Iterator[tuple[Step, Any]]:
         yield ("{0}.__bases__[{1}]", index), base
 
 
-def _captured(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:
+def _variables(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     for index, (name, cell) in enumerate(cells):
         with suppress(ValueError):  # Not assigned yet.

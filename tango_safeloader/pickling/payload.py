@@ -15,6 +15,7 @@ import types
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import connection, context, heap, reduction, synchronize
 from typing import IO, Any
 
@@ -40,17 +41,17 @@ GLOBAL_GENERATORS = {
 }
 
 
+@dataclass
 class Descriptor:
-    """A file descriptor that something in the pickle wants passed on."""
+    """A file descriptor that an object in the pickle asks ``multiprocessing`` to pass on."""
 
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
+    fd: int
 
     def detach(self) -> int:
         return os.dup(self.fd)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _itself, (reduction.DupFd(self.fd),)
+        return list.pop, ([reduction.DupFd(self.fd)],)  # Loads as the DupFd itself.
 
 
 _ATTACHED = (synchronize.SemLock, connection._ConnectionBase, heap.Arena, Descriptor)
@@ -70,7 +71,7 @@ class PayloadPickler(Pickler):
         self.buffers: list[memoryview] = []
         self.attachments: list[Any] = []
         self.classes: list[type] = []
-        super().__init__(file, _keep_out_if_large(self.buffers))
+        super().__init__(file, partial(_in_band, self.buffers))
 
     def attach(self, obj: Any) -> tuple[Any, ...]:
         self.attachments.append(obj)
@@ -146,7 +147,7 @@ def load(head: Any, buffers: Sequence[Any], attachments: Sequence[Any]) -> tuple
 
 @contextmanager
 def starting_a_process() -> Iterator[None]:
-    """Let objects that only pickle for a new process, such as queues, pickle for any number."""
+    """Act as if a process were being started: queues and locks refuse to pickle otherwise."""
     outer = context.get_spawning_popen()
     context.set_spawning_popen(_AnyProcess())  # type: ignore[arg-type]
     try:
@@ -162,14 +163,11 @@ class _AnyProcess:
         return fd
 
 
-def _keep_out_if_large(buffers: list[memoryview]) -> Any:
-    def in_band(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes >= LARGE:
-            buffers.append(raw)
-        return raw.nbytes < LARGE
-
-    return in_band
+def _in_band(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
+    """pickle's ``buffer_callback``. A large buffer is added to ``large``, and not to the pickle."""
+    if (raw := buffer.raw()).nbytes >= LARGE:
+        large.append(raw)
+    return raw.nbytes < LARGE
 
 
 def _refuse_fork_only(obj: Any) -> None:
@@ -179,7 +177,3 @@ def _refuse_fork_only(obj: Any) -> None:
             "Make it, or what holds it, with tango_safeloader.get_context(), "
             "as in get_context().Value('i').",
         )
-
-
-def _itself(obj: Any) -> Any:
-    return obj

@@ -16,7 +16,7 @@ from tango_safeloader.handles.recipe import Recipe
 PROTOCOL = 5
 
 _PROCESS_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-_BETTER_BY_DEFAULT = (types.MethodType, functools.partial)
+_BETTER_BY_DEFAULT = (types.MethodType, functools.partial)  # Than by multiprocessing's reducers.
 _TORCH_DATA = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
 
 _by_value_lock = threading.Lock()

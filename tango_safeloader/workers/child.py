@@ -13,6 +13,7 @@ import threading
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -30,11 +31,9 @@ SHARED_ARGUMENTS = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn":
 """The loop's arguments that are the same for all workers, and what users call them."""
 
 
-def run_target(state: SharedPickle, call: SharedPickle) -> None:
-    """Any process but a loader's worker."""
-    environment.apply(state.unpack()[0]["state"])
-    parts, classes = call.unpack()
-    _publish(classes)
+def run_target(settings: SharedPickle, call: SharedPickle) -> None:
+    """Run the target of a process that is not a loader's worker."""
+    parts, _ = _load(settings, call)
     if parts["target"] is not None:
         parts["target"](*parts["args"], **parts["kwargs"])
 
@@ -50,50 +49,41 @@ class LoaderWorker:
     pickles: tuple[SharedPickle, ...] = ()
 
     def run(self) -> None:
-        line = _ParentChannel(self)
+        channel = _ParentChannel(self)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
-        relay.forward(lambda report: line.wire.send(Topic.REPORT, report))
+        relay.forward(lambda report: channel.wire.send(Topic.REPORT, report))
         self.batch_buffer.record_crashes()
         doing = "start"
         try:
-            arguments = self.inherited or self._unpack(line)
+            arguments = self.inherited or self._unpack(channel)
             loop = arguments.pop("loop")
             if "dataset_holder" in inspect.signature(loop).parameters:
                 arguments["dataset_holder"] = [arguments.pop("dataset")]
             _adapt_torch(loop)
             doing = "go on"
-            loop(**arguments, index_queue=line, data_queue=line, done_event=line)
+            loop(**arguments, index_queue=channel, data_queue=channel, done_event=channel)
         except KeyboardInterrupt:
             pass
         except BaseException:
             trace = traceback.format_exc().rstrip()
-            line.fail(
-                WorkerError(f"DataLoader worker {self.worker_id} could not {doing}:\n{trace}")
-            )
-            line.wait_for_dismissal()
+            message = f"DataLoader worker {self.worker_id} could not {doing}:\n{trace}"
+            channel.fail(WorkerError(message))
+            channel.wait_until_dismissed()
 
-    def _unpack(self, line: "_ParentChannel") -> dict[str, Any]:
-        state, shared, own = self.pickles
-        environment.apply(state.unpack()[0]["state"])
-        objects, classes = shared.unpack()
-        _publish(classes)
-        line.codec = Codec(classes)
+    def _unpack(self, channel: "_ParentChannel") -> dict[str, Any]:
+        settings, shared, own = self.pickles
+        objects, classes = _load(settings, shared)
+        channel.codec = Codec(classes)
         return {**own.unpack()[0], **{key: objects[name] for key, name in SHARED_ARGUMENTS.items()}}
 
 
 class _ParentChannel:
-    """The way to the parent. To torch's loop, it is both queues and the done event."""
+    """A worker's connection to its parent. torch's loop uses it as both queues and the event."""
 
     def __init__(self, worker: LoaderWorker) -> None:
-        self.wire, self.codec = (
-            MessageSocket(worker.end),
-            Codec([], by_name=worker.inherited is not None),
-        )
-        self._batch_buffer, self._step, self._worker_id = (
-            worker.batch_buffer,
-            worker.step,
-            worker.worker_id,
-        )
+        self.wire = MessageSocket(worker.end)
+        self.codec = Codec([], by_name=worker.inherited is not None)
+        self._worker = worker
         self._tasks: collections.deque[bytes] = collections.deque()
         self._selector = Selector()
         self._selector.register(worker.end, selectors.EVENT_READ)
@@ -103,7 +93,7 @@ class _ParentChannel:
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if not self._started:
             self._started = True
-            self._batch_buffer.record_crashes()  # The loop has just set its own signal handlers.
+            self._worker.batch_buffer.record_crashes()  # torch has just set its signal handlers.
         while not self._tasks:
             messages = self.wire.receive()
             if messages is None:
@@ -115,21 +105,21 @@ class _ParentChannel:
 
     def put(self, result: tuple[Any, Any]) -> None:
         try:
-            self.wire.send(Topic.DATA, self.codec.encode(result, self._batch_buffer))
+            self.wire.send(Topic.DATA, self.codec.encode(result, self._worker.batch_buffer))
         except Exception as error:
-            action = f"get {{}} back from DataLoader worker {self._worker_id}"
-            failure = with_culprits_named(error, {"batch": result[1]}, self._step, action=action)
-            trace = traceback.format_exc().rstrip()
-            if isinstance(failure, UnpicklableError):
-                self.fail(failure)
-            else:
-                self.fail(WorkerError(f"Worker {self._worker_id} cannot pickle a batch:\n{trace}"))
+            worker_id, step = self._worker.worker_id, self._worker.step
+            action = f"get {{}} back from DataLoader worker {worker_id}"
+            failure = with_culprits_named(error, {"batch": result[1]}, step, action=action)
+            if not isinstance(failure, UnpicklableError):
+                trace = traceback.format_exc().rstrip()
+                failure = WorkerError(f"Worker {worker_id} cannot pickle a batch:\n{trace}")
+            self.fail(failure)
 
     def fail(self, error: Exception) -> None:
         self.wire.send(Topic.FAILURE, pickle.dumps(error))
 
-    def wait_for_dismissal(self) -> None:
-        """Stay until dismissed: of a dead worker, torch reports only that it is dead."""
+    def wait_until_dismissed(self) -> None:
+        """Stay alive after a failure, or torch would report our death and not the error."""
         with suppress(KeyboardInterrupt):
             while True:
                 with suppress(Exception):
@@ -139,15 +129,17 @@ class _ParentChannel:
     def cancel_join_thread(self) -> None:
         pass
 
-    def close(self) -> None:
-        pass
+    close = cancel_join_thread
 
 
-def _publish(classes: list[type]) -> None:
-    """Let plain pickle find the main script's classes here, though the script is not run."""
-    for cls in classes:
+def _load(settings: SharedPickle, shared: SharedPickle) -> tuple[dict[str, Any], list[type]]:
+    """Take on the parent's settings, then load its objects and the classes that came by value."""
+    environment.apply(settings.unpack()[0])
+    objects, classes = shared.unpack()
+    for cls in classes:  # The main script is not run, so plain pickle would not find its classes.
         if cls.__module__ == "__main__":
             vars(sys.modules["__main__"]).setdefault(cls.__name__, cls)
+    return objects, classes
 
 
 def _exit_with_parent() -> None:
@@ -157,16 +149,12 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-class _NoWatchdog:
-    def is_alive(self) -> bool:
-        return True
-
-
 def _adapt_torch(loop: Any) -> None:
     """Two changes to torch, which last only as long as this worker."""
-    # torch's watchdog takes the fork server for the parent, so misses one death and fears another.
+    # torch's watchdog would watch the fork server. _exit_with_parent watches the real parent.
     if "ManagerWatchdog" in loop.__globals__:
-        Patch(loop.__globals__, "ManagerWatchdog", lambda _: _NoWatchdog).apply()
+        watchdog = SimpleNamespace(is_alive=lambda: True)
+        Patch(loop.__globals__, "ManagerWatchdog", lambda _: lambda: watchdog).apply()
     # In a worker, default_collate stacks into a new file in /dev/shm, for a transfer we do not use.
     stock = default_collate_fn_map[torch.Tensor]
 

@@ -1,4 +1,4 @@
-"""The parent's state as a worker starts. A fork server has only the state that it started with."""
+"""The parent's process-wide settings. A fork server has only those that it was started with."""
 
 import importlib
 import logging
@@ -9,6 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+
+if sys.platform != "win32":
+    import resource
 
 
 def capture() -> dict[str, Any]:
@@ -27,8 +30,6 @@ def capture() -> dict[str, Any]:
     if hasattr(os, "sched_getaffinity"):
         state["cpus"] = os.sched_getaffinity(0)
     if sys.platform != "win32":
-        import resource
-
         state["descriptors"] = resource.getrlimit(resource.RLIMIT_NOFILE)
     return state
 
@@ -47,20 +48,15 @@ def apply(state: dict[str, Any]) -> None:
     for name, level in state["levels"].items():
         logging.getLogger(name).level = level
     logging.root.setLevel(logging.root.level)  # Clears every logger's cached answer, once.
-    if "cpus" in state:
-        with suppress(OSError):
+    with suppress(OSError):
+        if "cpus" in state:
             os.sched_setaffinity(0, state["cpus"])
-    if sys.platform != "win32":
-        import resource
-
-        with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError):
+        if "descriptors" in state:
             resource.setrlimit(resource.RLIMIT_NOFILE, state["descriptors"])
 
 
 def _log_levels() -> dict[str, int]:
-    loggers = {"": logging.root, **logging.root.manager.loggerDict}
-    return {
-        name: logger.level
-        for name, logger in loggers.items()
-        if isinstance(logger, logging.Logger) and (logger.level or not name)
-    }
+    named = dict(logging.root.manager.loggerDict).items()
+    levels = {name: getattr(logger, "level", 0) for name, logger in named}  # Some are stubs.
+    return {"": logging.root.level, **{name: level for name, level in levels.items() if level}}

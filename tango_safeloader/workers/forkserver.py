@@ -6,16 +6,15 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing import connection, context, popen_fork, resource_tracker, spawn, util
 from multiprocessing.process import BaseProcess
-from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from multiprocessing.reduction import ForkingPickler, sendfds
 
 from tango_safeloader.errors import WorkerError
 from tango_safeloader.patches import at_fork
 from tango_safeloader.workers import server
 
-_UNKNOWN_EXIT = 255
 # The collector is off until the imports are done, since it would go through them again and again.
 _PROGRAM = (
     "import gc, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); gc.disable(); "
@@ -74,9 +73,9 @@ start = _server.start
 at_fork(after_in_child=_server.disown)
 
 
+@dataclass
 class _Inherited:
-    def __init__(self, index: int) -> None:
-        self.index = index
+    index: int  # Among the descriptors that come with a child's request.
 
     def detach(self) -> int:
         return server.inherited[self.index]
@@ -94,9 +93,9 @@ class Popen(popen_fork.Popen):
         with self._reading:  # Any thread that starts a process polls all the others.
             if self.returncode is None and connection.wait([self.sentinel], 0):
                 try:
-                    self.returncode = server.read_number(self._request)
+                    self.returncode = self._request.recv()
                 except (OSError, EOFError):  # The server died before the worker did.
-                    self.returncode = _UNKNOWN_EXIT
+                    self.returncode = 255
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int | None:
@@ -120,15 +119,13 @@ class Popen(popen_fork.Popen):
         )
 
     def _pickle(self, process: BaseProcess) -> bytes:
-        def passed(fd: Any) -> _Inherited | None:
-            return None if fd is None else _Inherited(self.duplicate_for_child(fd))
-
         streams = {}
         for number in (1, 2):  # The parent may have redirected them since the server started.
             with suppress(OSError):
                 os.fstat(number)
-                streams[number] = passed(number)
-        tracker = passed(resource_tracker._resource_tracker._fd)  # type: ignore[attr-defined]
+                streams[number] = self.duplicate_for_child(number)
+        tracker_fd = resource_tracker._resource_tracker._fd  # type: ignore[attr-defined]
+        tracker = None if tracker_fd is None else self.duplicate_for_child(tracker_fd)
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
             return bytes(ForkingPickler.dumps((streams, tracker, process)))
@@ -136,17 +133,16 @@ class Popen(popen_fork.Popen):
             context.set_spawning_popen(None)
 
     def _send(self, control: socket.socket, data: bytes) -> None:
-        request, theirs = socket.socketpair()
-        request.settimeout(None)
+        request, theirs = connection.Pipe()
         try:
             with theirs:
                 socket.send_fds(control, [b"r"], [theirs.fileno()])
-            self.pid = server.read_number(request)
-            request.sendall(server.NUMBER.pack(len(self._descriptors)))
-            for first in range(0, len(self._descriptors), server.DESCRIPTORS_AT_ONCE):
-                batch = self._descriptors[first : first + server.DESCRIPTORS_AT_ONCE]
-                socket.send_fds(request, [b"d"], batch)
-            request.sendall(server.NUMBER.pack(len(data)) + data)
+            self.pid = request.recv()
+            request.send((len(self._descriptors), data))
+            with socket.socket(fileno=os.dup(request.fileno())) as end:
+                end.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
+                for first in range(0, len(self._descriptors), server.DESCRIPTORS_AT_ONCE):
+                    sendfds(end, self._descriptors[first:][: server.DESCRIPTORS_AT_ONCE])
         except BaseException:
             request.close()
             raise

@@ -40,13 +40,14 @@ class Process(BaseProcess):
         self._method, self._step = method, step
 
     def start(self) -> None:
+        """A loader's worker gets our channels in place of torch's queues. Others keep theirs."""
         if (arguments := self._loader_arguments()) is not None:
             return self._start_loader_worker(arguments)
         if self._method == "fork":
             DeferredQueue.settle_all()
             return super().start()
         call = {"target": self._target, "args": self._args, "kwargs": self._kwargs}
-        self._start(run_target, _environment(), SharedPickle(call, self._step))
+        self._start(run_target, SharedPickle(environment.capture()), SharedPickle(call, self._step))
 
     @staticmethod
     def _Popen(process: "Process") -> Any:
@@ -90,11 +91,12 @@ class Process(BaseProcess):
         worker_id, forked = arguments["worker_id"], self._method == "fork"
         shared = {name: arguments[key] for key, name in SHARED_ARGUMENTS.items()}
         arguments["loop"] = self._target
-        if not results.links:
+        if not results.links:  # The first worker: what is pickled now serves the others too.
             if forked:
                 _warn_of_shared_handles(shared)
             else:
-                results.pickles = _environment(), SharedPickle(shared, self._step)
+                settings = SharedPickle(environment.capture())
+                results.pickles = settings, SharedPickle(shared, self._step)
         codec = Codec([], by_name=True) if forked else Codec(results.pickles[1].classes)
         link = tasks.actual = WorkerChannel(worker_id, self, codec)
         worker = LoaderWorker(worker_id, self._step, link.far_end, link.batch_buffer)
@@ -112,10 +114,6 @@ class Process(BaseProcess):
             results.pickles = ()
 
 
-def _environment() -> SharedPickle:
-    return SharedPickle({"state": environment.capture()})
-
-
 def _warn_of_shared_handles(objects: dict[str, Any]) -> None:
     if hazards := [p for name, obj in objects.items() for p in fork_hazards(DryRun(obj), name)]:
         message = f"These handles are unsafe under start_method 'fork':\n{format_problems(hazards)}"
@@ -123,10 +121,7 @@ def _warn_of_shared_handles(objects: dict[str, Any]) -> None:
 
 
 def _spawn(standard: Any, process: Process) -> Any:
-    """Start with the platform's own spawn code, but tell the child nothing of the main script.
-
-    The standard preparation data would also fix this program's start method for good.
-    """
+    """The standard spawn, but it neither runs the main script nor fixes the start method."""
     thread = threading.get_ident()
 
     def preparation(stock: Any, name: str) -> dict[str, Any]:

@@ -14,14 +14,15 @@ from tango_safeloader.patches import Patch
 
 _PLAIN = (str, int, float, bool, type(None))
 
-_shown: dict[Any, Any] = {}  # As a module's warning registry does, shows each warning once.
+_shown: dict[Any, Any] = {}  # The registry in which `warnings` notes what it has shown.
 
 
 def forward(send: Callable[[bytes], None]) -> None:
     """In a worker: pass on everything that would be logged or shown."""
 
     def show_warning(message: Any, category: type, filename: str, lineno: int, *_: Any) -> None:
-        files = {vars(m).get("__file__"): name for name, m in _modules()}
+        modules = list(sys.modules.items())
+        files = {vars(m).get("__file__"): name for name, m in modules if type(m) is type(sys)}
         names = [(base.__module__, base.__name__) for base in category.__mro__]
         send(pickle.dumps((str(message), names, filename, lineno, files.get(filename))))
 
@@ -43,16 +44,8 @@ def replay(message: bytes, worker_id: int) -> None:
     text, names, filename, lineno, module = report
     found = (getattr(sys.modules.get(owner, builtins), name, None) for owner, name in names)
     category = next(cls for cls in found if isinstance(cls, type))
-    # The mark goes last, since filters match the start of the text.
-    warnings.warn_explicit(
-        f"{text} {mark}", category, filename, lineno, module or "__main__", _shown
-    )
-
-
-def _modules() -> list[tuple[str, Any]]:
-    return [
-        (name, module) for name, module in list(sys.modules.items()) if type(module) is type(sys)
-    ]
+    text = f"{text} {mark}"  # The mark goes last, since filters match the start of the text.
+    warnings.warn_explicit(text, category, filename, lineno, module or "__main__", _shown)
 
 
 class _Forwarder(logging.Handler):

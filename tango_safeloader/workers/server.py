@@ -1,7 +1,7 @@
 """The fork server's own process: it imports torch once, then forks a worker for each request.
 
-The standard one does not serve here. It listens on a named socket that outlives a SIGKILL, passes
-at most 256 descriptors, and stays alive after the parent for as long as any worker does.
+The standard fork server is not used, because it listens on a named socket that outlives a SIGKILL,
+passes at most 256 descriptors, and outlives the parent for as long as any worker does.
 
 A request is one end of a new socket pair, sent over the control socket. On it the server writes
 the child's pid and later its exit code, and the child reads its descriptors and its process.
@@ -14,12 +14,12 @@ import pickle
 import selectors
 import signal
 import socket
-import struct
 import sys
 import traceback
 import warnings
 from contextlib import suppress
-from multiprocessing import resource_tracker, util
+from multiprocessing import reduction, resource_tracker, util
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
 import numpy as np
@@ -27,7 +27,6 @@ import torch
 
 from tango_safeloader.workers.wire import Selector
 
-NUMBER = struct.Struct("q")
 DESCRIPTORS_AT_ONCE = 200
 
 inherited: list[int] = []
@@ -37,17 +36,17 @@ inherited: list[int] = []
 def serve(control_fd: int) -> None:
     _preload()
     control = socket.socket(fileno=control_fd)
-    bell, ringer = socket.socketpair()
-    ringer.setblocking(False)
+    wakeup, wakeup_writer = socket.socketpair()
+    wakeup_writer.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(ringer.fileno(), warn_on_full_buffer=False)
+    signal.set_wakeup_fd(wakeup_writer.fileno(), warn_on_full_buffer=False)
     selector = Selector()
-    for end in (control, bell):
+    for end in (control, wakeup):
         selector.register(end, selectors.EVENT_READ)
-    children: dict[int, socket.socket] = {}
+    children: dict[int, Connection] = {}
     while True:
-        if bell in [key.fileobj for key, _ in selector.select()]:
-            bell.recv(4096)
+        if wakeup in [key.fileobj for key, _ in selector.select()]:
+            wakeup.recv(4096)
             _reap(children)
             continue
         _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
@@ -56,31 +55,18 @@ def serve(control_fd: int) -> None:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
             os._exit(0)
-        request = socket.socket(fileno=descriptors[0])
+        request = Connection(descriptors[0])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # BLAS's idle threads are harmless.
             pid = os.fork()
         if pid == 0:
             signal.set_wakeup_fd(-1)
-            for end in (control, bell, ringer, *children.values()):
+            for end in (control, wakeup, wakeup_writer, *children.values()):
                 end.close()
             _become_child(request)
         children[pid] = request
         with suppress(OSError):
-            request.sendall(NUMBER.pack(pid))
-
-
-def read_number(end: socket.socket) -> int:
-    return NUMBER.unpack(read_exactly(end, NUMBER.size))[0]
-
-
-def read_exactly(end: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (more := end.recv(size - len(data))):
-            raise EOFError
-        data += more
-    return data
+            request.send(pid)
 
 
 def _preload() -> None:
@@ -89,7 +75,7 @@ def _preload() -> None:
             importlib.import_module(name)
         except Exception as error:
             print(f"TANGO_SAFELOADER_PRELOAD: cannot import {name}: {error!r}", file=sys.stderr)
-    # What every worker does first, for the modules that it imports on the way.
+    # Every worker seeds these first, which imports more modules. Import those once, here.
     np.random.seed()
     torch.manual_seed(0)
     gc.collect()
@@ -98,34 +84,32 @@ def _preload() -> None:
     util._flush_std_streams()  # type: ignore[attr-defined]
 
 
-def _reap(children: dict[int, socket.socket]) -> None:
+def _reap(children: dict[int, Connection]) -> None:
     for pid in list(children):
         done, status = os.waitpid(pid, os.WNOHANG)
         if done:
             with children.pop(pid) as request, suppress(OSError):
-                request.sendall(NUMBER.pack(os.waitstatus_to_exitcode(status)))
+                request.send(os.waitstatus_to_exitcode(status))
 
 
-def _become_child(request: socket.socket) -> NoReturn:
+def _become_child(request: Connection) -> NoReturn:
     code = 1
     try:
-        request.set_inheritable(False)
+        os.set_inheritable(request.fileno(), False)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         np.random.seed()
         torch.default_generator.seed()
-        count = read_number(request)
-        while len(inherited) < count:
-            _, descriptors, _, _ = socket.recv_fds(request, 1, DESCRIPTORS_AT_ONCE)
-            if not descriptors:
-                raise EOFError
-            inherited.extend(descriptors)
-        streams, tracker, process = pickle.loads(read_exactly(request, read_number(request)))
-        for number, stream in streams.items():
-            os.dup2(descriptor := stream.detach(), number)
-            os.close(descriptor)
+        count, data = request.recv()
+        with socket.socket(fileno=os.dup(request.fileno())) as end:
+            while len(inherited) < count:
+                inherited.extend(reduction.recvfds(end, DESCRIPTORS_AT_ONCE))
+        streams, tracker, process = pickle.loads(data)
+        for number, index in streams.items():
+            os.dup2(inherited[index], number)
+            os.close(inherited[index])
         if tracker is not None:
-            resource_tracker._resource_tracker._fd = tracker.detach()  # type: ignore[attr-defined]
+            resource_tracker._resource_tracker._fd = inherited[tracker]  # type: ignore[attr-defined]
         code = process._bootstrap(parent_sentinel=request.fileno())
         util._exit_function()  # type: ignore[attr-defined]
     except (EOFError, ConnectionError, KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """A payload on its way to new processes: written once, then mapped by each."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from tango_safeloader.errors import UnpicklableError, WorkerError
@@ -34,13 +35,9 @@ class SharedPickle:
             return payload.load(self._head, [], self._attachments)
         # A private map: workers share its pages until one of them writes to an array.
         memory = memoryview(self._segment.map(private=True))
-        self.close()
+        self._segment.close()
         head, *buffers = (memory[start:end] for start, end in self._spans)
         return payload.load(head, buffers, self._attachments)
-
-    def close(self) -> None:
-        if self._segment is not None:
-            self._segment.close()
 
     def _write(self, parts: list[memoryview]) -> None:
         self._head, self._segment = None, Segment()
@@ -51,11 +48,9 @@ class SharedPickle:
                     self._spans.append((file.tell(), file.tell() + len(part)))
                     file.write(part)
         except OSError as error:
-            self.close()
-            size = sum(map(len, parts))
-            raise WorkerError(
-                f"No room for the {size:,} bytes that workers need: {error}"
-            ) from None
+            self._segment.close()
+            message = f"No room for the {sum(map(len, parts)):,} bytes that workers need: {error}"
+            raise WorkerError(message) from None
 
 
 def with_culprits_named(
@@ -83,11 +78,12 @@ def _unpack_one(shared_pickle: SharedPickle) -> Any:
     return obj
 
 
+@dataclass
 class WorkerInit:
     """The user's ``worker_init_fn``, run after one of ours. Errors name only the user's."""
 
-    def __init__(self, ours: Any, function: Any) -> None:
-        self.ours, self.function = ours, function
+    ours: Any
+    function: Any
 
     def __call__(self, worker_id: int) -> None:
         self.ours()
