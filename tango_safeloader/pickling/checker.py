@@ -186,10 +186,8 @@ def _brief(error: BaseException) -> str:
 
 
 def _size_warning(dry_run: DryRun, name: str, total: int) -> Problem:
-    parts = _largest_parts(dry_run, name)
-    listed = ", ".join(
-        f"{path} ({size / 1e6:,.0f} MB)" for path, size in parts if size >= total / 100
-    )
+    parts = [(path, size) for path, size in _largest_parts(dry_run, name) if size >= total / 100]
+    listed = ", ".join(f"{path} ({size / 1e6:,.0f} MB)" for path, size in parts)
     return Problem(
         name,
         type_name(dry_run.root),

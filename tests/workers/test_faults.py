@@ -221,14 +221,6 @@ def test_an_epoch_is_abandoned_200_times():
     assert not multiprocessing.active_children()
 
 
-STUCK = """
-    import sys, time, toy
-    from tango_safeloader import SafeDataLoader
-    dataset = toy.Calls(lambda index: time.sleep(600))
-    list(SafeDataLoader(dataset, num_workers=2, start_method=sys.argv[1]))
-"""
-
-
 @pytest.mark.parametrize(
     ("method", "name", "to_group"),
     [
@@ -245,7 +237,7 @@ def test_a_signal_reaches_the_parent(project, method, name, to_group):
         os.setsid()
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    script = project.write("script.py", STUCK)
+    script = project.add("stuck_workers.py")
     process = project.start(sys.executable, script, method, preexec_fn=as_from_a_terminal)
     try:
         wait_until(lambda: len(list(project.folder.glob("pids/*"))) == 2)
@@ -256,20 +248,8 @@ def test_a_signal_reaches_the_parent(project, method, name, to_group):
     assert not list(project.temporary.iterdir())
 
 
-KEEPS_EVERYTHING = """
-    import resource, torch, toy
-    from tango_safeloader import SafeDataLoader, get_context
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    dataset = toy.Calls(lambda index: (torch.full((20_000,), index), torch.tensor(index)), 600)
-    options = {"num_workers": 2, "multiprocessing_context": get_context()}
-    plain = torch.utils.data.DataLoader(dataset, **options)
-    kept = [*SafeDataLoader(dataset, num_workers=2), *plain]
-    print("right", sum(bool((x == y).all() and y == i % 600) for i, (x, y) in enumerate(kept)))
-"""
-
-
 def test_every_batch_is_kept_with_few_descriptors(project):
-    assert "right 1200" in project.python(KEEPS_EVERYTHING)
+    assert "right 1200" in project.script("keeps_every_batch.py")
 
 
 def test_dev_shm_is_full(project):
@@ -277,7 +257,7 @@ def test_dev_shm_is_full(project):
     apart = ("unshare", "--user", "--map-root-user", "--mount", "sh", "-c")
     if not shutil.which("unshare") or subprocess.run([*apart, fill], timeout=30).returncode:
         pytest.skip("cannot make a mount namespace")
-    script = project.write("script.py", KEEPS_EVERYTHING)
+    script = project.add("keeps_every_batch.py")
     assert "right 1200" in project.run(*apart, f'{fill} && exec "$0" "$1"', sys.executable, script)
 
 
@@ -319,26 +299,9 @@ def test_logs_and_warnings_reach_the_parents_handlers_and_filters(caplog, method
 
 
 def test_logs_and_warnings_reach_tangos_console_and_the_runs_log(project):
-    project.write(
-        "steps.py",
-        """
-        import logging, warnings, toy
-        from tango.common.logging import cli_logger
-        from tango_safeloader import safeloader_step
-
-        def chatty(index):
-            logging.getLogger("mine").warning("skipped [bold]row[/] %d", index)
-            cli_logger.info("progress %d", index)
-            warnings.warn("careful")
-            return index
-
-        @safeloader_step(bind=True)
-        def load(self) -> None:
-            list(self.dataloader(toy.Calls(chatty, 2)))
-        """,
-    )
+    project.add("chatty_steps.py")
     config = project.config(load={"type": "load", "num_workers": 2})
-    console = project.tango(config, "-i", "steps", "-w", "space", "-n", "run")
+    console = project.tango(config, "-i", "chatty_steps", "-w", "space", "-n", "run")
     for text in (console, (project.folder / "space/runs/run/out.log").read_text()):
         for expected in (
             "[worker 1] skipped [bold]row[/] 1",

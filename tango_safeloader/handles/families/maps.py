@@ -125,10 +125,8 @@ def _describe_array(array: np.ndarray) -> Recipe | None:
             return None
         if isinstance(base, memoryview):
             owner, base = base, base.obj
-        elif (
-            isinstance(base, np.ndarray) or type(base).__name__ == "DummyArray"
-        ):  # From as_strided.
-            owner, base = base, base.base
+        elif isinstance(base, np.ndarray) or type(base).__name__ == "DummyArray":
+            owner, base = base, base.base  # as_strided() puts a DummyArray between the two.
         else:
             return None
     if base.closed or not array.size or array.dtype.hasobject or not _extent_of(base, owner):
