@@ -1,6 +1,6 @@
 """What may be missing from another version or system.
 
-The private parts of other libraries that this package leans on are checked once, at import. A
+The private parts of other libraries that this package uses are checked once, at import. A
 release that drops one then fails here, by name, and not in the middle of an epoch.
 """
 

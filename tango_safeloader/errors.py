@@ -1,4 +1,4 @@
-"""Every exception and warning that the package raises, and the wording that they share."""
+"""The package's exceptions, those of ``storage/`` among them, and the wording that they share."""
 
 import re
 from collections.abc import Iterable, Sequence

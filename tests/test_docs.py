@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
 import re
 
 import h5py
@@ -18,15 +19,8 @@ def blocks(page, language):
 def test_python_examples(project, page):
     """One process for each page, with a new folder and new globals for each example."""
     examples = blocks(page, "python")
-    program = f"""
-import os
-for number, code in enumerate({examples!r}):
-    os.mkdir(folder := os.path.join({str(project.folder)!r}, str(number)))
-    os.chdir(folder)
-    exec(compile(code, f"example {{number}}", "exec"), {{"__name__": "__main__"}})
-    print("example ran")
-"""
-    assert project.python(program).count("example ran") == len(examples)
+    listing = project.write("examples.json", json.dumps(examples))
+    assert project.script("run_examples.py", listing).count("example ran") == len(examples)
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "jsonnet")], ids=lambda p: p.name)

@@ -86,8 +86,8 @@ def _as_path(value: Any) -> str | None:
 
 
 def _refuse_write_mode(opener: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    mode = kwargs.get("mode", args[1] if len(args) > 1 else None)  # open()'s order, as C has it.
-    if opener is not h5py.File:  # Its order is that, and a signature is slow to find.
+    mode = kwargs.get("mode", args[1] if len(args) > 1 else None)  # Where open() has it.
+    if opener is not h5py.File:  # h5py.File has it there too, and its signature is slow to find.
         with suppress(TypeError, ValueError):
             bound = inspect.signature(opener).bind_partial(*args, **kwargs)
             bound.apply_defaults()  # np.memmap's default is "r+".

@@ -21,9 +21,9 @@ class Recipe:
     kind: str
     """The name of the entry in the table that opens it."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values."""
+    """The settings that it is opened with, as JSON values."""
     files: tuple[Stamp, ...] = ()
-    """Checked before every open."""
+    """The identity of each file that it reads, which is checked before every open."""
     parts: tuple[Any, ...] = ()
     """What JSON cannot hold, such as the proxy of a parent handle. Pickled as usual."""
     cls: type | None = None
@@ -71,17 +71,17 @@ def bound_for_process() -> bool:
     return get_spawning_popen() is not None
 
 
-def once_per_pickle(survey: Callable[[], T]) -> Callable[[], T]:
-    """Share a costly look at this process among all the handles bound for one other process."""
+def once_per_pickle(compute: Callable[[], T]) -> Callable[[], T]:
+    """Call ``compute`` once for all the handles in a pickle that goes to a new process."""
     results: WeakKeyDictionary[Any, T] = WeakKeyDictionary()
 
-    @wraps(survey)
+    @wraps(compute)
     def remembered() -> T:
         popen = get_spawning_popen()
         if popen is None:
-            return survey()
+            return compute()
         if popen not in results:
-            results[popen] = survey()
+            results[popen] = compute()
         return results[popen]
 
     return remembered

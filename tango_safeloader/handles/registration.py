@@ -1,4 +1,4 @@
-"""Level 1: tell other picklers about handles, as each library is imported.
+"""Tell other picklers about handles, as each library is imported.
 
 A pickler learns only of types that it refuses, so nothing that worked before changes.
 """
@@ -30,7 +30,7 @@ def install(kinds: Iterable[Kind]) -> None:
 def enable_subclass(cls: type) -> None:
     """Other picklers look up the exact class, so they must be told of each subclass."""
     if kind := table.describer(cls):
-        _announce(cls, kind)
+        _tell_picklers(cls, kind)
 
 
 def _on_import(kind: Kind, module: ModuleType) -> None:
@@ -44,14 +44,14 @@ def _on_import(kind: Kind, module: ModuleType) -> None:
 def _enable(cls: type, kind: Kind) -> None:
     table.bind(cls, kind)
     if kind.describe:
-        _announce(cls, kind)
+        _tell_picklers(cls, kind)
 
 
-def _announce(cls: type, kind: Kind) -> None:
+def _tell_picklers(cls: type, kind: Kind) -> None:
     if kind.reach < Reach.PROCESSES or cls in copyreg.dispatch_table:
         return
     ForkingPickler._extra_reducers.setdefault(cls, reduce_handle)  # type: ignore[attr-defined]
-    # A deep copy stays in this process, and must not pay for a stored stamp.
+    # Not through pickle: a deep copy stays in this process, so needs no digest of its file.
     getattr(copy, "_deepcopy_dispatch", {}).setdefault(cls, copy_handle)
     if kind.reach is Reach.EVERYWHERE:
         copyreg.pickle(cls, reduce_handle)

@@ -27,7 +27,7 @@ class Reach(enum.IntEnum):
 @dataclass(frozen=True)
 class Kind:
     name: str
-    """Stored in recipes, so it never changes."""
+    """The name is stored in recipes, so it must never change."""
     cls: str | type | None = None
     """The handle's class, as ``"module:attribute"`` so that the library is not imported."""
     describe: Callable[[Any], Recipe | None] | None = None
@@ -41,10 +41,11 @@ class Kind:
     eager: bool = False
     """Rebuilt at once as the real object, for what C code must accept, such as arrays."""
     shared: bool = False
-    """It has no position or other state, so equal recipes use one open object."""
+    """The handle has no position or other state, so equal recipes use one open object."""
     evictable: bool = False
-    """Dropping the last reference closes it, and it may be reopened at any time."""
+    """The handle closes when its last reference goes, and may be reopened at any time."""
     fork_safe: bool = False
+    """Forked workers can use the parent's handle without disturbing each other."""
     subclasses: bool = False
     """``describe`` accepts instances of subclasses."""
     is_data: bool = True

@@ -86,7 +86,7 @@ class Stamp:
         """The form of a live stamp that goes into caches and step ids."""
         stamp = replace(self, inode=None, generation=None)
         if self.changing and self.hdf5:
-            # Closing the file will move its time, so only the content can vouch for it.
+            # Closing the file will move its time, so its content identifies it instead.
             digest = _hdf5_digest(self.path, self.size, self.mtime_ns)
             return replace(stamp, mtime_ns=None, digest=digest)
         return stamp

@@ -4,13 +4,16 @@ import copy
 import json
 import os
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import dill
 import handle_cases
 import numpy as np
 import pytest
-from handle_cases import CASES, ROWS, Cases, run_python
+from handle_cases import CASES, ROWS, Cases
 
 from tango_safeloader import SafeDataLoader, check, portable
 from tango_safeloader.handles import table
@@ -22,17 +25,8 @@ STORES = [name for name, case in CASES.items() if case.store]
 
 def contents(folder):
     """Hashed by another process: closing a file here would drop this one's SQLite locks."""
-    code = """
-        import hashlib, json, pathlib
-        found = {}
-        for path in pathlib.Path().rglob("*"):
-            # SQLite's and LMDB's readers announce themselves in these, as this process does.
-            shared = path.name.endswith(("-shm", "lock.mdb"))
-            data = path.read_bytes() if path.is_file() and not shared else b""
-            found.setdefault(path.parts[0], {})[str(path)] = hashlib.md5(data).hexdigest()
-        print(json.dumps(found))
-    """
-    return json.loads(run_python(code, folder))
+    program = Path(__file__).parent / "programs" / "digests.py"
+    return json.loads(subprocess.check_output([sys.executable, program], cwd=folder))
 
 
 @pytest.fixture(autouse=True)
@@ -80,40 +74,8 @@ def test_a_store_survives_deep_copies_and_the_cache(name, tmp_path):
     assert case.read(passed_on) == case.expected
 
 
-def test_importing_the_package_only_turns_errors_into_successes(tmp_path):
-    code = """
-        import copy, json, os, sys
-        from multiprocessing.reduction import ForkingPickler
-        from tango.common.det_hash import det_hash
-        import handle_cases
-
-        ways = {
-            "hash": det_hash,
-            "spawn": lambda obj: det_hash(bytes(ForkingPickler.dumps(obj))),
-            "copy": lambda obj: type(copy.deepcopy(obj)).__name__,
-        }
-
-        def outcomes():
-            found = {}
-            for name, handle in handles.items():
-                for way, attempt in ways.items():
-                    if way == "copy" and name.startswith(("pytables", "pandas")):
-                        continue  # The remains of a failed copy would close the original.
-                    try:
-                        found[f"{name}/{way}"] = attempt(handle)
-                    except Exception:
-                        pass
-            return found
-
-        names = [name for name in handle_cases.CASES if "lazy" not in name]
-        handles = {name: handle_cases.make(name, name) for name in names}
-        before = outcomes()
-        assert "tango_safeloader" not in sys.modules
-        import tango_safeloader
-        print(json.dumps([before, outcomes()]))
-        handle_cases.cleanup.close()
-    """
-    before, after = json.loads(run_python(code, tmp_path))
+def test_importing_the_package_only_turns_errors_into_successes(project):
+    before, after = json.loads(project.script("outcomes.py", stderr=subprocess.DEVNULL))
     assert {"binary file/hash", "memmap/spawn", "tar over BytesIO/copy"} <= before.keys()
     changed = {key.partition("/")[0] for key in before if after.get(key) != before[key]}
     # h5py pickles an id to nothing: that cannot be loaded, and hashes alike for every file.
@@ -125,16 +87,8 @@ def test_importing_the_package_only_turns_errors_into_successes(tmp_path):
         assert {f"{name}/spawn", f"{name}/copy"} <= mended
 
 
-def test_no_optional_library_is_imported_for_the_user(tmp_path):
-    code = """
-        import sys, threading, h5py, tango_safeloader
-        tango_safeloader.check([h5py.File("a.h5", "w"), open("a.h5", "rb"), threading.Lock()])
-        print(*{"lmdb", "tables", "netCDF4", "pyarrow", "pandas", "hdf5plugin"} & set(sys.modules))
-
-        import lmdb, pickle
-        print(pickle.loads(pickle.dumps(lmdb.open("store"))).stat()["entries"])
-    """
-    assert run_python(code, tmp_path) == "\n0\n"
+def test_no_optional_library_is_imported_for_the_user(project):
+    assert project.script("optional_libraries.py") == "\n0\n"
 
 
 @pytest.mark.parametrize("kind", [kind for kind in table.kinds() if kind.cls], ids=lambda k: k.name)

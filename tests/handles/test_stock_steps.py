@@ -5,70 +5,12 @@ import pytest
 import torch
 from harness import free_port, ref
 
-STEPS = """
-    import h5py, numpy as np, torch, toy
-    from tango import Step
-    from tango.common import DatasetDict, FromParams, Lazy
-    from tango.integrations.torch import DataLoader, Model
-
-    @Model.register("linear")
-    class Linear(Model):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(3, 2)
-        def forward(self, x, y):
-            return {"loss": torch.nn.functional.cross_entropy(self.layer(x), y)}
-
-    def written(path):
-        file = h5py.File(path, "w", libver="latest")
-        file["x"] = np.arange(48, dtype="float32").reshape(16, 3)
-        file["y"] = np.arange(16) % 2
-        file.attrs["unit"] = "mm"
-        return DatasetDict({"train": toy.Rows(file)})
-
-    @Step.register("write")
-    class Write(Step):
-        def run(self) -> DatasetDict:
-            print("writing")
-            return written("relative.h5")
-
-    @Step.register("write_again")
-    class WriteAgain(Write):
-        CACHEABLE = False
-
-    @Step.register("total")
-    class Total(Step):
-        def run(self, data: DatasetDict, tag: str) -> None:
-            rows = data["train"]
-            print(tag, sum(rows[i]["x"].sum().item() for i in range(16)), rows.attributes["unit"])
-
-    class Opened(toy.Rows, FromParams):
-        def __init__(self, path: str):
-            super().__init__(h5py.File(path))
-
-    @Step.register("first_row")
-    class FirstRow(Step):
-        def run(self, rows: Opened) -> list:
-            print("computed", rows[0]["x"].tolist())
-            return rows[0]["x"].tolist()
-
-    @Step.register("open")
-    class Open(Step):
-        CACHEABLE = False
-        def run(self) -> toy.Rows:
-            return toy.Rows(h5py.File("rows.h5"))
-
-    @Step.register("count")
-    class Count(Step):
-        def run(self, loader: Lazy[DataLoader]) -> None:
-            print("total", sum(batch["x"].sum().item() for batch in loader.construct()))
-"""
 FAILURE = "h5py objects cannot be pickled"
 
 
 @pytest.fixture(autouse=True)
 def steps(project):
-    project.write("steps.py", STEPS)
+    project.add("steps.py")
 
 
 def training(**keys):
@@ -84,15 +26,9 @@ def training(**keys):
 
 def test_workers_give_the_weights_of_no_workers(project):
     config = project.config(
-        data={"type": "write_again"},
+        data={"type": "write_apart"},
         two=training(train_dataloader={"batch_size": 4, "shuffle": True, "num_workers": 2}),
         none=training(train_dataloader={"batch_size": 4, "shuffle": True}),
-    )
-    project.write(
-        "steps.py",
-        STEPS.replace(
-            '"relative.h5"', 'self.work_dir.parent / self.work_dir.name.replace(".", "_")'
-        ),
     )
     assert FAILURE in project.tango(config, "-i", "steps", "-s", "two", package=False, fails=True)
     project.tango(config, "-i", "steps", "-w", "space", "-n", "run")
@@ -154,30 +90,5 @@ def test_a_lazy_argument_is_deep_copied(project, rows_file):
 
 
 def test_importing_changes_no_id_and_no_start_method(project):
-    output = project.python(
-        """
-        import gzip, io, logging, multiprocessing, threading, zipfile
-        import h5py, numpy as np, torch
-        from tango import Step
-        from tango.common import Lazy, Params
-        from tango.integrations.torch import DataLoader
-
-        class Takes(Step):
-            def run(self, value): ...
-
-        np.arange(8.0).tofile("raw")
-        with zipfile.ZipFile("a.zip", "w") as archive:
-            archive.writestr("a", "b")
-        values = [
-            np.memmap("raw", mode="r"), np.arange(3), h5py, open("raw", "rb"), open("raw"),
-            threading.Lock(), logging.getLogger("a"), zipfile.ZipFile("a.zip"), len, lambda: 1,
-            io.BytesIO(b"a"), Lazy(DataLoader, Params({"num_workers": 2})),
-        ]
-        before = [Takes(value=value).unique_id for value in values]
-        import tango_safeloader
-        assert [Takes(value=value).unique_id for value in values] == before
-        assert multiprocessing.get_start_method(allow_none=True) is None
-        print("compared", len(set(before)))
-        """
-    )
+    output = project.script("ids_before_and_after.py")
     assert "compared 12" in output

@@ -31,12 +31,12 @@ def _describe_zip(archive: Any) -> Recipe:
         files.refuse_writer(archive.filename, archive.mode, archive.fp is None)
     extras = {name: value for name, value in vars(archive).items() if name not in _zip_attributes()}
     cls = None if type(archive) is zipfile.ZipFile else type(archive)
-    if archive.fp is None:  # Its list of members is still of use.
+    if archive.fp is None:  # It is closed, but its list of members can still be read.
         listing = {name: getattr(archive, name) for name in ("filename", "filelist", "NameToInfo")}
         return Recipe("zip.closed", parts=({**extras, **listing},), cls=cls)
     encoding = getattr(archive, "metadata_encoding", None)
     options = {"metadata_encoding": encoding} if encoding else {}
-    return replace(files.layered("zip.file", archive.fp, options, extras), cls=cls)
+    return replace(files.reader_recipe("zip.file", archive.fp, options, extras), cls=cls)
 
 
 def _open_zip(recipe: Recipe) -> Any:
@@ -60,7 +60,7 @@ def _describe_zip_member(member: Any) -> Recipe:
         "crc": member._expected_crc,  # Names may repeat, or be in another encoding.
         "position": files.position_of(member),
     }
-    return files.layered("zip.member", member._fileobj._file, options, member._pwd)
+    return files.reader_recipe("zip.member", member._fileobj._file, options, member._pwd)
 
 
 def _open_zip_member(recipe: Recipe) -> Any:
@@ -75,7 +75,7 @@ def _open_zip_member(recipe: Recipe) -> Any:
         return files.seek(archive.open(info, pwd=recipe.parts[0]), recipe)
 
 
-def _guard_tar(archive: Any) -> None:
+def _check_tar(archive: Any) -> None:
     """A tar file pickles as it is once its file does, which saves each worker a scan."""
     source = archive.fileobj
     if isinstance(source, io.BytesIO):
@@ -97,7 +97,7 @@ def _describe_npz(archive: Any) -> Recipe | None:
         return None
     options = {"allow_pickle": archive.allow_pickle, **(archive.pickle_kwargs or {})}
     options["max_header_size"] = archive.max_header_size
-    return files.layered("npz.file", archive.zip.fp, options)
+    return files.reader_recipe("npz.file", archive.zip.fp, options)
 
 
 def _open_npz(recipe: Recipe) -> Any:
@@ -122,6 +122,6 @@ KINDS = [
         _open_zip_member,
         reach=Reach.PROCESSES,
     ),
-    Kind("tar.file", "tarfile:TarFile", _guard_tar, reach=Reach.PROCESSES, subclasses=True),
+    Kind("tar.file", "tarfile:TarFile", _check_tar, reach=Reach.PROCESSES, subclasses=True),
     Kind("npz.file", np.lib.npyio.NpzFile, _describe_npz, _open_npz, reach=Reach.PROCESSES),
 ]

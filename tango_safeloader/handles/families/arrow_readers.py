@@ -12,14 +12,14 @@ from typing import Any
 
 from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles import process
-from tango_safeloader.handles.families.files import layered, refuse_writer, seek, source_of
+from tango_safeloader.handles.families.files import reader_recipe, refuse_writer, seek, source_of
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.table import Kind, Reach
 from tango_safeloader.storage.identity import Stamp, path_of
 
-_PAST_THE_END = 7919
+_PAST_THE_END = 7919  # Any distance at which no other descriptor is likely to be.
 
-_found: "weakref.WeakKeyDictionary[Any, Stamp]" = weakref.WeakKeyDictionary()
+_ipc_files: "weakref.WeakKeyDictionary[Any, Stamp]" = weakref.WeakKeyDictionary()
 
 
 def _position(file: Any) -> int:
@@ -40,7 +40,7 @@ def _path(file: Any) -> str | None:
     position, mark = _position(file), file.size() + _PAST_THE_END
     try:
         with suppress(OSError, ValueError):
-            file.seek(mark)  # Whichever descriptor moves there is this file's. A map's stays put.
+            file.seek(mark)  # The descriptor that moves is this file's. A mapped file moves none.
             for descriptor, path in process.open_files().items():
                 if os.lseek(descriptor, 0, os.SEEK_CUR) == mark:
                     return path
@@ -51,7 +51,7 @@ def _path(file: Any) -> str | None:
         file.seek(position)
 
 
-def _over(kind: str, file: Any, opener: str, **options: Any) -> Recipe:
+def _arrow_recipe(kind: str, file: Any, opener: str, **options: Any) -> Recipe:
     """The recipe for something that reads one of Arrow's files, or one of Python's."""
     import pyarrow
 
@@ -65,7 +65,7 @@ def _over(kind: str, file: Any, opener: str, **options: Any) -> Recipe:
     if isinstance(file, (str, os.PathLike)):  # Arrow keeps the name only of a file that it maps.
         return Recipe(kind, {**options, "memory_map": True}, (Stamp.of(process.held_path(file)),))
     if not isinstance(file, pyarrow.NativeFile) and hasattr(file, "read"):
-        return layered(kind, file, options)
+        return reader_recipe(kind, file, options)
     path = _path(file) if isinstance(file, pyarrow.NativeFile) else None
     if path is None:
         raise Refusal("Its file was deleted, or is not one that can be found on this disk.", fix)
@@ -89,20 +89,20 @@ def _describe_file(file: Any) -> Recipe:
     if not file.closed and file.writable():
         refuse_writer(None, file.mode, closed=False)
     position = 0 if file.closed else _position(file)
-    return _over("arrow.file", file, "pyarrow.memory_map", position=position)
+    return _arrow_recipe("arrow.file", file, "pyarrow.memory_map", position=position)
 
 
 def _ipc_stamp(reader: Any) -> Stamp | None:
     """The search may read the whole file, so it is done once for each reader."""
     with suppress(KeyError, HandleError):
-        known = _found[reader]
+        known = _ipc_files[reader]
         if (stamp := Stamp.of(known.path)).inode == known.inode:
             return stamp
     path = _search_ipc(reader)
     if path is None:
         return None
-    _found[reader] = Stamp.of(path)
-    return _found[reader]
+    _ipc_files[reader] = Stamp.of(path)
+    return _ipc_files[reader]
 
 
 def _search_ipc(reader: Any) -> str | None:
@@ -161,7 +161,9 @@ def _describe_parquet(parquet: Any) -> Recipe:
     source = gc.get_referents(parquet.reader)[0]  # It has no attribute for this.
     schema = parquet.schema_arrow
     coded = [field.name for field in schema if pyarrow.types.is_dictionary(field.type)]
-    recipe = _over("arrow.parquet", source, "pyarrow.parquet.ParquetFile", read_dictionary=coded)
+    recipe = _arrow_recipe(
+        "arrow.parquet", source, "pyarrow.parquet.ParquetFile", read_dictionary=coded
+    )
     # The other options cannot be read back, but those that alter the data show in the schema.
     with suppress(OSError, pyarrow.ArrowException):
         if _open_parquet(recipe).schema_arrow.equals(schema):

@@ -26,7 +26,7 @@ def refuse_writer(name: Any, mode: str, closed: bool) -> NoReturn:
     )
 
 
-def layered(kind: str, source: Any, options: dict[str, Any], *parts: Any) -> Recipe:
+def reader_recipe(kind: str, source: Any, options: dict[str, Any], *parts: Any) -> Recipe:
     """The recipe for something that reads the binary stream ``source``."""
     inner = recipe_of(source)  # Any refusal should name the outer object, which the user made.
     if inner and inner.kind in ("file.binary", "file.raw") and inner.files:
@@ -35,7 +35,7 @@ def layered(kind: str, source: Any, options: dict[str, Any], *parts: Any) -> Rec
 
 
 def source_of(recipe: Recipe) -> Any:
-    """What a ``layered`` recipe reads: a path, or a stream at its start."""
+    """What a ``reader_recipe`` recipe reads: a path, or a stream at its start."""
     if recipe.files:
         return recipe.files[0].path
     source = unwrap(recipe.parts[-1])
@@ -130,22 +130,22 @@ def _describe_text(file: io.TextIOWrapper) -> Recipe | None:
             "Read lines with readline(), or call seek(0) afterwards.",
         ) from None
     options = {"encoding": file.encoding, "errors": file.errors, "newline": _newline(file)}
-    return layered("file.text", file.buffer, {**options, "position": position})
+    return reader_recipe("file.text", file.buffer, {**options, "position": position})
 
 
 def _newline(file: io.TextIOWrapper) -> str | None:
     """``open``'s argument has no attribute, but the garbage collector can see it."""
 
-    def look() -> tuple[list[str], bool]:
+    def held_strings() -> tuple[list[str], bool]:
         held = gc.get_referents(file)
         # Between the encoding and the errors: the argument, then decoded text; each if it is set.
         strings = [item for item in held if isinstance(item, str)][1:-1]
         return strings, any(isinstance(item, io.IncrementalNewlineDecoder) for item in held)
 
-    strings, universal = look()
+    strings, universal = held_strings()
     if universal and strings == [""]:
         file.seek(file.tell())  # Drops the decoded text, in case the empty string is that.
-        strings, universal = look()
+        strings, universal = held_strings()
     return strings[0] if strings and not (universal and strings[0]) else None
 
 
@@ -160,7 +160,7 @@ def _describe_gzip(file: Any) -> Recipe:
         refuse_writer(file.name, "wb", file.closed)
     if file.closed:
         return closed_file()
-    return layered("file.gzip", file.fileobj, {"position": file.tell()})
+    return reader_recipe("file.gzip", file.fileobj, {"position": file.tell()})
 
 
 def _describe_bz2_or_lzma(file: Any) -> Recipe | None:
@@ -171,7 +171,7 @@ def _describe_bz2_or_lzma(file: Any) -> Recipe | None:
     # LZMA's format and filters, which it keeps for rewinding.
     settings = {k: v for k, v in file._buffer.raw._decomp_args.items() if v}
     options = {**settings, "position": file.tell()}
-    return layered(f"file.{type(file).__module__}", file._fp, options)
+    return reader_recipe(f"file.{type(file).__module__}", file._fp, options)
 
 
 def _open_compressed(recipe: Recipe) -> Any:

@@ -64,7 +64,7 @@ def describe(file: h5py.File) -> Recipe:
     else:
         raise Refusal(f"HDF5 does not tell how its {driver} driver was set up.", _LAZY_FIX)
     files = tuple(Stamp.of(path, changing=changing, hdf5=True) for path in paths)
-    return Recipe(FILE, options, files, hints=_hints())
+    return Recipe(FILE, options, files, hints=_plugin_hints())
 
 
 def proxy_of(file: h5py.File) -> Any:
@@ -100,7 +100,7 @@ def refresh(recipe: Recipe) -> Recipe:
         files = tuple(replace(stamp, changing=True) for stamp in recipe.files)
         swmr = {"swmr": True} if writer.swmr_mode else {}
         recipe = replace(recipe, files=files, options={**recipe.options, **swmr})
-    return replace(recipe, hints={**recipe.hints, **_hints()})
+    return replace(recipe, hints={**recipe.hints, **_plugin_hints()})
 
 
 def open_file(recipe: Recipe) -> h5py.File:
@@ -110,7 +110,7 @@ def open_file(recipe: Recipe) -> h5py.File:
         source = recipe.parts[0]
         if isinstance(source, bytes):
             return _open_image(source, options)
-        return _open_over(unwrap(source), options)
+        return _open_file_object(unwrap(source), options)
     stamp = recipe.files[0]
     name = options.pop("name", stamp.path)
     try:
@@ -128,18 +128,18 @@ def open_file(recipe: Recipe) -> h5py.File:
         if options.pop("driver", None) in _ONE_FILE_DRIVERS:
             options.pop("swmr", None)
             with suppress(OSError):
-                return _open_over(open(name, "rb"), options)
+                return _open_file_object(open(name, "rb"), options)
     raise HandleError(f"Cannot open {name} as an HDF5 file: {failure}") from None
 
 
-def _open_over(source: Any, options: dict[str, Any]) -> h5py.File:
+def _open_file_object(source: Any, options: dict[str, Any]) -> h5py.File:
     atexit.unregister(_close_over_objects)
     atexit.register(_close_over_objects)
     return h5py.File(source, "r", **options)
 
 
 def _close_over_objects() -> None:
-    """HDF5 would close them after Python has ended, and crash calling back into it."""
+    """Close files over Python objects. HDF5 would do so after Python has ended, and crash."""
     for identifier in h5f.get_obj_ids(types=_FILE_HOLDERS):
         if identifier.valid:
             file = h5py.File(h5i.get_file_id(identifier))
@@ -178,11 +178,13 @@ def _describe_over_object(file: h5py.File, options: dict[str, Any]) -> Recipe:
         if type(source).__module__ != "_io":
             inner = recipe_of(source)
             part = proxy_for(inner) if inner else source
-            return Recipe(FILE, options, parts=(part,), hints=_hints())
+            return Recipe(FILE, options, parts=(part,), hints=_plugin_hints())
         source.flush()
         path = path_of(source.name, source.fileno())
-        # A read-only one may be our own way past a writer's lock.
-        return Recipe(FILE, options, (Stamp.of(path, changing=True, hdf5=True),), hints=_hints())
+        # Changing even if it is read-only: open_file() gets past a writer's lock this way.
+        return Recipe(
+            FILE, options, (Stamp.of(path, changing=True, hdf5=True),), hints=_plugin_hints()
+        )
     return _image_recipe(file, options)
 
 
@@ -206,7 +208,10 @@ def _is_file_class(cls: type) -> bool:
 def _image_recipe(file: h5py.File, options: dict[str, Any]) -> Recipe:
     image = file.id.get_file_image()
     cache = {name: value for name, value in options.items() if name.startswith("rdcc_")}
-    hints = {**_hints(), "image": f"{xxhash.xxh3_128_hexdigest(image)}{sorted(cache.items())}"}
+    hints = {
+        **_plugin_hints(),
+        "image": f"{xxhash.xxh3_128_hexdigest(image)}{sorted(cache.items())}",
+    }
     known = _images.get(hints["image"])
     parts = (image,) if known is None else known._proxy_slot.recipe.parts
     return Recipe(FILE, cache, parts=parts, hints=hints)
@@ -249,7 +254,7 @@ def _identity(source: str | int) -> tuple[int, int] | None:
     return stat.st_dev, stat.st_ino
 
 
-def _hints() -> dict[str, Any]:
+def _plugin_hints() -> dict[str, Any]:
     paths = [os.fsdecode(h5py.h5pl.get(i)) for i in range(h5py.h5pl.size())]
     return {"import": [name for name in _PLUGIN_PACKAGES if name in sys.modules], "plugins": paths}
 
@@ -257,7 +262,7 @@ def _hints() -> dict[str, Any]:
 def _load_plugins(hints: Any) -> None:
     for name in hints.get("import", ()):
         importlib.import_module(name)
-    known = _hints()["plugins"]
+    known = _plugin_hints()["plugins"]
     for path in hints.get("plugins", ()):
         if path not in known:
             h5py.h5pl.append(os.fsencode(path))

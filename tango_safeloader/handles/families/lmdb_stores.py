@@ -13,6 +13,7 @@ from tango_safeloader.handles.process import held_path
 from tango_safeloader.handles.proxy import Proxy, proxy_for, refuse_write, refusing, unwrap
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.library_errors import is_lmdb_already_open
 from tango_safeloader.storage.identity import Stamp
 
 _ENVIRONMENT = "lmdb.environment"
@@ -92,7 +93,7 @@ def _open_environment(recipe: Recipe) -> Any:
             path, readonly=True, lock=False, create=False, max_dbs=_MAX_DATABASES, **recipe.options
         )
     except lmdb.Error as error:
-        env = _find_environment(stamp) if "already open" in str(error) else None
+        env = _find_environment(stamp) if is_lmdb_already_open(error) else None
         if env is None:
             raise HandleError(f"Cannot open {path} as an LMDB environment: {error}") from None
     _environments[_identity(stamp)] = env

@@ -26,7 +26,7 @@ _NetCDFProxy = refusing(
     renameDimension renameGroup renameVariable""".split()  # noqa: SIM905
 )
 
-_past_a_writer: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_opened_despite_lock: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _variables(group: Any) -> Iterator[tuple[str, Any]]:
@@ -59,7 +59,7 @@ def _describe_dataset(dataset: Any) -> Recipe:
     if getattr(type(dataset), "auto_complex", None) and dataset.auto_complex:
         options["auto_complex"] = True
     # Closing rewrites the header of the classic formats too, so they need the same digest.
-    stamp = Stamp.of(path, changing=writing or dataset in _past_a_writer, hdf5=True)
+    stamp = Stamp.of(path, changing=writing or dataset in _opened_despite_lock, hdf5=True)
     return Recipe("netcdf.dataset", options, (stamp,))
 
 
@@ -78,7 +78,7 @@ def _open_dataset(recipe: Recipe) -> Any:
             with open(stamp.path, "rb") as file:
                 mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             dataset = netCDF4.Dataset(stamp.path, memory=mapped, **options)
-            _past_a_writer.add(dataset)
+            _opened_despite_lock.add(dataset)
     except OSError as error:
         raise HandleError(f"Cannot open {stamp.path} as a netCDF file: {error}") from None
     for name, variable in _variables(dataset):

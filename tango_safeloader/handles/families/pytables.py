@@ -37,7 +37,7 @@ class _FileProxy(Proxy):
     def _proxy_close(self) -> None:
         file = self._proxy_slot.real
         self._proxy_slot.release()
-        # PyTables holds on to every open file, so letting go is not enough. A writer is not ours.
+        # PyTables holds on to every open file, so close it, unless it is the user's writer.
         if file is not None and file.mode == "r":
             file.close()
 
@@ -125,12 +125,12 @@ def _open_file(recipe: Recipe) -> Any:
     if not recipe.files:
         file = _open_snapshot(recipe.parts[0], recipe.options)
     elif writer := _writer_of(recipe.files[0].path, recipe.options["root_uep"]):
-        return writer  # PyTables refuses a reader beside it.
+        return writer  # PyTables will not open a file for reading while this process writes it.
     else:
         stamp = recipe.files[0]
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # Of parameters in capitals.
+                warnings.simplefilter("ignore", DeprecationWarning)  # About options in capitals.
                 file = tables.open_file(stamp.path, **recipe.options)
         except (tables.HDF5ExtError, ValueError) as error:
             if not stamp.changing or os.path.getsize(stamp.path) > _MAX_SNAPSHOT_BYTES:
@@ -142,7 +142,7 @@ def _open_file(recipe: Recipe) -> Any:
             file = _open_snapshot(Path(stamp.path).read_bytes(), recipe.options)
     file._safeloader_recipe = recipe
     atexit.unregister(_close_reopened)
-    atexit.register(_close_reopened)  # Last in, so that it runs before PyTables' own.
+    atexit.register(_close_reopened)  # Registered last, so it runs before PyTables' own.
     return file
 
 

@@ -133,14 +133,14 @@ def _weak_dict(cls: Any, items: list[tuple[Any, Any]]) -> Any:
     return mapping
 
 
-def _guard_thread(thread: threading.Thread) -> None:
+def _refuse_if_running(thread: threading.Thread) -> None:
     if thread.is_alive():
         raise Refusal(
             "A running thread cannot be copied.", "Start it on first use, in each worker."
         )
 
 
-def _guard_future(future: Future[Any]) -> None:
+def _refuse_if_pending(future: Future[Any]) -> None:
     if not future.done():
         raise Refusal("A copy of a pending future would never finish.", "Store its result().")
 
@@ -188,7 +188,7 @@ KINDS = [
     *_references("weak_method", weakref.WeakMethod, _HeldMethod),
     _weak_dict_kind("weak_values", weakref.WeakValueDictionary),
     _weak_dict_kind("weak_keys", weakref.WeakKeyDictionary),
-    _kind("thread", threading.Thread, _guard_thread, subclasses=True),
-    _kind("future", Future, _guard_future, subclasses=True),
+    _kind("thread", threading.Thread, _refuse_if_running, subclasses=True),
+    _kind("future", Future, _refuse_if_pending, subclasses=True),
     Kind("python.socket", "socket:socket", _refuse_socket, subclasses=True),
 ]

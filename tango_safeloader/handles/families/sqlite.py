@@ -15,6 +15,7 @@ from tango_safeloader.handles.process import held_path
 from tango_safeloader.handles.proxy import Proxy, proxy_for, refuse_write, unwrap
 from tango_safeloader.handles.recipe import Recipe, bound_for_process
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.library_errors import is_sqlite_read_only
 from tango_safeloader.storage.identity import Stamp
 
 Query = Callable[[str], list[Any]]
@@ -50,7 +51,7 @@ class _StatementProxy(Proxy):
         try:
             result = getattr(real, method)(*args)
         except connection.OperationalError as error:
-            if "readonly database" not in str(error):
+            if not is_sqlite_read_only(error):
                 raise
             if idle:
                 connection.rollback()  # Python began a transaction for the write.
@@ -117,13 +118,13 @@ def _refuse_lost_state(connection: Any, query: Query) -> None:
             "The connection has an uncommitted transaction, which a new one would not see.",
             "Call commit() first.",
         )
-    if connection.in_transaction and connection.total_changes:  # Always in one, by request.
+    if connection.in_transaction and connection.total_changes:  # It is always in a transaction.
         raise Refusal("With autocommit=False, its changes may be uncommitted.", _LAZY_FIX)
     if names := [row[0] for row in query("SELECT name FROM sqlite_temp_master")]:
         raise Refusal(f"A new connection would lack the temporary {', '.join(names)}.", _LAZY_FIX)
     callbacks = _callbacks(query)
     added = {row[0].lower() for row in callbacks - _defaults()[1]}
-    if sum(row[0] == "like" for row in callbacks) == 1:  # The pragma defines it twice over.
+    if sum(row[0] == "like" for row in callbacks) == 1:  # case_sensitive_like would define two.
         added.add("like")
     if names := sorted(added):
         raise Refusal(
@@ -156,7 +157,7 @@ def _converts_columns(query: Query, schema: str) -> bool:
     return False
 
 
-def _survey(connection: Any, cursor: Any) -> Recipe:
+def _connection_recipe(connection: Any, cursor: Any) -> Recipe:
     import sqlite3
 
     def query(sql: str) -> list[Any]:
@@ -205,7 +206,7 @@ def _describe_connection(connection: Any) -> Recipe:
 
     try:
         with _plain_cursor(connection) as cursor:
-            recipe = _survey(connection, cursor)
+            recipe = _connection_recipe(connection, cursor)
     except sqlite3.Error as error:  # It is closed or locked, or belongs to another thread.
         raise Refusal(f"The connection cannot be used: {error}", _LAZY_FIX) from None
     attributes = {
@@ -267,10 +268,11 @@ def _open_connection(recipe: Recipe) -> Any:
 
 
 def _has_rows_left(cursor: Any) -> bool:
+    """A cursor has no attribute for this, but the garbage collector sees what it holds."""
     held = gc.get_referents(cursor)
-    if sys.version_info < (3, 11):  # It reads one row ahead.
+    if sys.version_info < (3, 11):  # There, a cursor holds its next row.
         return any(type(part) is tuple and part is not cursor.description for part in held)
-    return any(type(part).__name__ == "Statement" for part in held)  # Dropped at the last row.
+    return any(type(part).__name__ == "Statement" for part in held)  # Held until the last row.
 
 
 def _describe_cursor(cursor: Any) -> Recipe:

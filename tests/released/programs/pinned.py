@@ -18,7 +18,7 @@ import torch
 import toy
 from handle_cases import CASES
 from tango import Step, StepGraph
-from tango.common import Lazy
+from tango.common import Lazy, Params
 from tango.common.det_hash import det_hash
 from tango.workspaces import LocalWorkspace
 
@@ -68,7 +68,8 @@ def data_steps():
 class Handles(Step):
     def run(self):
         assert STORING, "The stored result was not found."
-        handles = {name: handle_cases.make(name, name) for name in CASES}
+        names = CASES.keys() - {"temporary file"}  # That one is deleted when this process ends.
+        handles = {name: handle_cases.make(name, name) for name in sorted(names)}
         check([handles[name] for name, case in CASES.items() if case.writer]).raise_if_failed()
         # portable() stores the recipes that plain pickle does not know.
         return {
@@ -131,7 +132,7 @@ def step_ids(configs):
     variables = {"path": "rows0.h5", "x": "x", "y": "y", "classes": "2"}
     ids = {f"data/{name}": step.unique_id for name, step in data_steps().items()}
     for config in sorted(configs.glob("*.jsonnet")):
-        graph = StepGraph.from_file(config, ext_vars=variables)
+        graph = StepGraph.from_params(Params.from_file(config, ext_vars=variables).pop("steps"))
         ids |= {f"{config.stem}/{name}": step.unique_id for name, step in graph.items()}
     arguments = {
         "dataset": HDF5Dataset("rows*.h5", FIELDS),

@@ -1,0 +1,55 @@
+"""Each error that is known only by its text, from the library itself, beside one that is not it."""
+
+import ctypes
+import pickle
+import sqlite3
+import time
+from contextlib import closing
+
+import lmdb
+import pytest
+import torch
+from toy import Calls
+
+from tango_safeloader import library_errors
+
+
+def raised(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return error
+    raise AssertionError("Nothing was raised.")
+
+
+@pytest.mark.slow
+def test_torch_timeout():
+    dataset = Calls(lambda index: time.sleep(0.5), 1)
+    options = {"num_workers": 1, "timeout": 0.05, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(dataset, **options)
+    assert library_errors.is_loader_timeout(raised(list, loader))
+    assert not library_errors.is_loader_timeout(raised(torch.stack, []))
+
+
+def test_ctypes_pointer():
+    assert library_errors.is_ctypes_pointer_refusal(raised(pickle.dumps, ctypes.c_char_p(b"a")))
+    assert not library_errors.is_ctypes_pointer_refusal(raised(int, "a"))
+
+
+def test_lmdb_already_open(tmp_path):
+    with lmdb.open(str(tmp_path)):
+        missing = raised(lmdb.open, str(tmp_path / "a" / "b"))
+        assert not library_errors.is_lmdb_already_open(missing)
+        try:
+            lmdb.open(str(tmp_path)).close()
+        except lmdb.Error as error:
+            assert library_errors.is_lmdb_already_open(error)
+        else:
+            pytest.skip("This version of lmdb opens an environment twice.")
+
+
+def test_sqlite_read_only():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.execute("PRAGMA query_only = 1")
+        assert library_errors.is_sqlite_read_only(raised(connection.execute, "CREATE TABLE t (n)"))
+        assert not library_errors.is_sqlite_read_only(raised(connection.execute, "SELECT n"))

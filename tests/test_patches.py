@@ -1,0 +1,61 @@
+import re
+from types import SimpleNamespace
+
+import pytest
+from harness import ROOT
+
+from tango_safeloader import patches
+from tango_safeloader.patches import Patch
+
+PACKAGE = ROOT / "tango_safeloader"
+
+
+def modules_with(pattern):
+    return {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
+        for path in PACKAGE.rglob("*.py")
+        if path.name != "patches.py" and re.search(pattern, path.read_text(encoding="utf-8"))
+    }
+
+
+def test_the_tables_list_exactly_the_modules_that_change_something():
+    changing = r"\bPatch\(|copyreg\.pickle\(|root\.addFilter\(|meta_path\.insert\("
+    assert modules_with(changing) == {change.module for change in patches.CHANGES}
+    assert modules_with(r"\bat_fork\(") == patches.FORK_HOOKS.keys()
+    assert modules_with(r"register_at_fork|ignore\[[^]]*method-assign") == set()
+
+
+def test_only_one_module_matches_the_text_of_errors():
+    assert modules_with(r'" (not )?in str\(error\)|str\(error\)\.startswith') == {"library_errors"}
+
+
+@pytest.fixture
+def library():
+    return SimpleNamespace(value="stock")
+
+
+def test_a_patch_holds_until_its_last_user_has_finished(library):
+    patch = Patch(library, "value", "ours over {}".format)
+    with patch:
+        with patch:
+            assert library.value == "ours over stock"
+        assert library.value == "ours over stock"
+    assert library.value == "stock"
+
+
+def test_undoing_keeps_what_others_set_before_and_meanwhile(library):
+    patch = Patch(library, "value", "ours over {}".format)
+    with patch:
+        library.value = "theirs"
+    assert library.value == "theirs"
+    with pytest.raises(KeyError), patch:
+        assert library.value == "ours over theirs"
+        raise KeyError
+    assert library.value == "theirs"
+
+
+def test_a_dict_entry():
+    table = {int: "stock"}
+    with Patch(table, int, str.upper):
+        assert table == {int: "STOCK"}
+    assert table == {int: "stock"}
