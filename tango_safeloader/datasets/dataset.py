@@ -12,6 +12,7 @@ from tango_safeloader.datasets.paths import file_proxies
 from tango_safeloader.datasets.store import Store, as_array
 from tango_safeloader.errors import InputError
 from tango_safeloader.handles.recipe import bound_for_process
+from tango_safeloader.inputs import refuse_unknown
 from tango_safeloader.loading.collate import SafeCollator
 from tango_safeloader.loading.columnar import ColumnarDataset, empty_tensor
 from tango_safeloader.storage import shared_memory
@@ -98,6 +99,24 @@ class HDF5Dataset(ColumnarDataset):
             if type(column) in (list, np.ndarray):
                 batch[key] = SafeCollator()([{key: value} for value in column])[key]
         return batch
+
+    def _describe_sample(self, index: int) -> str:
+        store = self._hdf5
+        if not -store.length <= index < store.length:
+            return "out of range"
+        file = int(store.starts.searchsorted(index % store.length, "right")) - 1
+        row = index % store.length - store.starts[file]
+        return f"row {row} of group '/' in {path_shown(store.files[file])}"
+
+    def _field_values(self, key: str, rows: np.ndarray | None = None) -> np.ndarray:
+        store = self._hdf5
+        refuse_unknown([key], store.fields, "field")
+        one = Store.survey(list(store.files), {key: store.fields[key]}, 0)
+        values = one.read(np.arange(len(self)) if rows is None else rows, as_array)[0]
+        return values if isinstance(values, np.ndarray) else np.fromiter(values, object)
+
+    def _field_lengths(self, key: str, rows: np.ndarray | None = None) -> np.ndarray:
+        return np.fromiter(map(len, self._field_values(key, rows)), np.int64)
 
     def _block_starts(self) -> np.ndarray:
         starts = shuffling.block_starts(self._hdf5)

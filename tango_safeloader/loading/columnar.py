@@ -11,12 +11,31 @@ from tango_safeloader.pickling.portable import without_portable
 
 
 class ColumnarDataset(Dataset[Any], ABC):
+    """Its methods are private so that they cannot clash with those of a user's subclass."""
+
+    @property
+    def _draws(self) -> bool:
+        """Whether ``_read_batch`` draws from the global generators, which must be seeded first."""
+        return False
+
     @abstractmethod
     def _read_batch(self, rows: np.ndarray) -> dict[str, Any] | None:
         """What ``SafeCollator`` would make of these rows' items, or ``None`` to go item by item.
 
         ``rows`` is int64, and may be negative or out of range as any index may.
         """
+
+    @abstractmethod
+    def _describe_sample(self, index: int) -> str:
+        """Where a sample is stored, for an error message. It opens nothing, and never raises."""
+
+    @abstractmethod
+    def _field_values(self, key: str, rows: np.ndarray | None = None) -> np.ndarray:
+        """One field of these samples, or of all, before any transform. No other field is read."""
+
+    @abstractmethod
+    def _field_lengths(self, key: str, rows: np.ndarray | None = None) -> np.ndarray:
+        """The ``len`` of each of ``_field_values``, without reading them where that is possible."""
 
     @abstractmethod
     def _block_starts(self) -> np.ndarray:
@@ -28,9 +47,22 @@ class ColumnarDataset(Dataset[Any], ABC):
 
 
 class Source(NamedTuple):
+    """A columnar dataset as it is seen through any ``Subset``s of it."""
+
     dataset: ColumnarDataset
     rows: np.ndarray | None
-    """The row there of each index, unless they are the same."""
+    """The dataset's row for each index of the outermost ``Subset``. ``None`` if there is none."""
+
+    def describe_sample(self, index: int) -> str:
+        if self.rows is not None and not -len(self.rows) <= index < len(self.rows):
+            return "out of range"
+        return self.dataset._describe_sample(index if self.rows is None else int(self.rows[index]))
+
+    def field_values(self, key: str) -> np.ndarray:
+        return self.dataset._field_values(key, self.rows)
+
+    def field_lengths(self, key: str) -> np.ndarray:
+        return self.dataset._field_lengths(key, self.rows)
 
 
 def columnar_source(dataset: Any) -> Source | None:
