@@ -3,18 +3,24 @@
 import json
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, is_dataclass
+from typing import Any
 
 import click
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
 
 from tango_safeloader.cli.common import config_options, read_steps, users_output_aside
-from tango_safeloader.cli.probe import probe
 from tango_safeloader.errors import Problem, SafeLoaderError, explain, format_problems
+from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.machine import usable_cpus
 from tango_safeloader.pickling.checker import FORK_HAZARD, Handle, format_handles
 from tango_safeloader.steps.graph import ConfigStep
 from tango_safeloader.steps.validation import LoaderPlan, plan_step
+
+_TIMEOUT = 120
 
 
 @dataclass
@@ -35,21 +41,11 @@ class Finding:
 @click.argument("config", type=click.Path(exists=True, dir_okay=False))
 @config_options
 @click.option("--workers", is_flag=True, help="Start a real worker for each dataset.")
-def check(
-    config: str,
-    packages: Sequence[str],
-    overrides: str,
-    variables: Sequence[str],
-    as_json: bool,
-    workers: bool,
-) -> None:
+def check(config: str, as_json: bool, workers: bool, **options: Any) -> None:
     """Show each step's loaders, handles and problems. Exits with 1 if there is a problem."""
     try:
         with users_output_aside():
-            findings = [
-                _examine(step, workers)
-                for step in read_steps(config, packages, overrides, variables)
-            ]
+            findings = [_examine(step, workers) for step in read_steps(config, **options)]
     except click.ClickException as error:
         if as_json:
             click.echo(json.dumps({"ok": False, "error": error.message, "steps": []}))
@@ -78,13 +74,13 @@ def _examine(step: ConfigStep, start_workers: bool) -> Finding:
         return finding
     reports = plan.reports()
     finding.loaders, finding.run_time = plan.loaders or plan.implied, plan.pending
-    finding.problems, finding.warnings = plan.verdict(reports)
+    finding.problems, finding.warnings = plan.problems(reports)
     forks = any(loader.start_method == "fork" for loader in plan.loaders)
     for path, report in reports.items():
         finding.handles += report.handles
         finding.warnings += [w for w in report.warnings if forks or w.reason != FORK_HAZARD]
         if start_workers and report.ok and path in plan.datasets():
-            well, finding.workers[path] = probe(plan.objects[path])
+            well, finding.workers[path] = _probe(plan.objects[path])
             finding.ok &= well
     if plan.implied and not plan.loaders:
         finding.run_time.append("any dataset that run() makes")
@@ -114,3 +110,44 @@ def _describe(loader: LoaderPlan) -> str:
     method = f", start method {loader.start_method}" if loader.start_method and count else ""
     kind = "safe" if loader.is_safe else "stock"
     return f"  {loader.path}: {kind} loader, num_workers {count} (from {loader.source}){method}"
+
+
+def _probe(dataset: Any) -> tuple[bool, str]:
+    """Compare a real worker's first item with ours. Gives whether all is well, and a sentence."""
+    streams = isinstance(dataset, IterableDataset)
+    items = []
+    for where, workers in (("the main process", 0), ("a safe loader's worker", 1)):
+        try:
+            options: Any = {"num_workers": workers, "seed": 0, "timeout": _TIMEOUT}
+            items.append(next(iter(SafeDataLoader(dataset, collate_fn=list, **options)))[0])
+        except StopIteration:
+            return True, "It has no items."
+        except Exception as error:
+            if not workers and isinstance(error, KeyError) and error.args == (0,):
+                return True, "It was not tried, as 0 is not one of its keys."
+            return False, f"Reading its first item in {where} fails: {error}"
+    if _same(*items):
+        return True, "A safe loader's worker gives a first item that equals the main process's."
+    if streams:
+        return True, "A worker's first item differs, as an IterableDataset's may."
+    return False, "A worker's first item differs from the main process's."
+
+
+def _same(a: Any, b: Any, depth: int = 0) -> bool:
+    if a.__class__ is not b.__class__ and not isinstance(a, np.ndarray):
+        return False
+    if isinstance(a, torch.Tensor):
+        return a.shape == b.shape and torch.allclose(a.to_dense(), b.to_dense(), 1e-5, 0, True)
+    if isinstance(a, (np.ndarray, np.generic, float)):
+        a, b = np.asarray(a), np.asarray(b)
+        if a.dtype == object:
+            return _same(a.tolist(), b.tolist(), depth + 1)
+        return np.array_equal(a, b, equal_nan=a.dtype.kind in "fc")
+    if isinstance(a, Mapping):
+        return a.keys() == b.keys() and all(_same(a[key], b[key], depth + 1) for key in a)
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(_same(x, y, depth + 1) for x, y in zip(a, b, strict=True))
+    if type(a).__eq__ is object.__eq__ or is_dataclass(a):
+        a, b = getattr(a, "__dict__", {}), getattr(b, "__dict__", {})
+        return depth > 20 or _same(a, b, depth + 1)
+    return bool(np.all(a == b))

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
@@ -13,7 +13,7 @@ from tango_safeloader.steps.graph import ConfigStep, read_config
 
 
 def config_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """``tango run``'s own, and ``--json``."""
+    """Add the options with which ``tango run`` reads a config, and ``--json``."""
     for option in (
         click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts."),
         click.option(
@@ -35,11 +35,9 @@ def config_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def read_steps(
-    path: str, packages: Sequence[str], overrides: str, variables: Sequence[str]
-) -> list[ConfigStep]:
+def read_steps(path: str, **options: Any) -> list[ConfigStep]:
     try:
-        return list(read_config(os.path.abspath(path), packages, overrides, variables))
+        return list(read_config(os.path.abspath(path), **options))
     except Exception as error:
         raise click.ClickException(f"Cannot read {path}: {explain(error)}") from None
 

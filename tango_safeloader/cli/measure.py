@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from tango_safeloader.loading.loader import SafeDataLoader
 
 
 @dataclass
@@ -16,12 +18,12 @@ class Measurement:
     samples_per_second: float
     first_batch_seconds: float
     memory_bytes: int | None
-    """Proportional, for this process and its workers. Only Linux tells."""
+    """The proportional set size of this process and its workers. Only Linux reports it."""
 
 
-def measure(make_loader: Callable[[int], Any], num_workers: int, seconds: float) -> Measurement:
-    """Reads whole epochs for as long as asked, so that starting workers counts as it will."""
-    loader = make_loader(num_workers)
+def measure(options: dict[str, Any], num_workers: int, seconds: float) -> Measurement:
+    """Reads whole epochs for as long as asked, so that the cost of starting workers counts."""
+    loader = SafeDataLoader(**{**options, "num_workers": num_workers})
     started = time.perf_counter()
     batches = iter(loader)
     next(batches)

@@ -2,7 +2,7 @@
 
 import collections
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -19,15 +19,14 @@ from tango_safeloader.datasets import HDF5Dataset
 from tango_safeloader.datasets.paths import expand_paths
 from tango_safeloader.errors import InputError, SafeLoaderError
 from tango_safeloader.inputs import integer
-from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.machine import usable_cpus
 from tango_safeloader.steps.arguments import is_lazy_loader, is_pending, leaves, loader_config
 from tango_safeloader.steps.graph import ConfigStep
 from tango_safeloader.steps.validation import plan_step
 
 _CONFIG_ENDINGS = (".jsonnet", ".json", ".yml", ".yaml")
-_CLOSE_ENOUGH = 0.9  # More workers must earn their memory.
-_BAR = 24
+_CLOSE_ENOUGH = 0.9  # The fewest workers that reach this share of the best speed are recommended.
+_BAR_WIDTH = 24
 
 
 @click.command()
@@ -70,25 +69,17 @@ def profile(
                 raise InputError("--step needs a config, not a data file.")
             else:
                 dataset = HDF5Dataset(source, list(fields) or _main_fields(expand_paths(source)[0]))
-                title, options = (
-                    repr(dataset),
-                    {"dataset": dataset, "batch_size": 64, "shuffle": True},
-                )
+                title = repr(dataset)
+                options = {"dataset": dataset, "batch_size": 64, "shuffle": True}
             options |= {"batch_size": batch_size} if batch_size else {}
-            results = _run(
-                lambda n: SafeDataLoader(**{**options, "num_workers": n}), counts, seconds
-            )
+            results = _run(options, counts, seconds)
     except (SafeLoaderError, OSError, ValueError) as error:
         raise click.ClickException(str(error)) from None
     fastest = max(result.samples_per_second for result in results)
     best = next(r for r in results if r.samples_per_second >= _CLOSE_ENOUGH * fastest)
     if as_json:
-        report = {
-            "source": title,
-            "results": list(map(asdict, results)),
-            "recommended": best.num_workers,
-        }
-        click.echo(json.dumps(report, indent=2))
+        report = {"source": title, "results": list(map(asdict, results))}
+        click.echo(json.dumps({**report, "recommended": best.num_workers}, indent=2))
         return
     click.echo(title)
     Console().print(_table(results, fastest))
@@ -106,14 +97,14 @@ def _counts(given: str | None) -> list[int]:
     return sorted({0, cpus, *(2**power for power in range(cpus.bit_length()))})
 
 
-def _run(make_loader: Callable[[int], Any], counts: list[int], seconds: float) -> list[Measurement]:
+def _run(options: dict[str, Any], counts: list[int], seconds: float) -> list[Measurement]:
     console = Console(stderr=True)
     try:
         # Or the first count would pay for the fork server's imports and for cold caches.
         with console.status("Warming up"):
-            measure(make_loader, min(counts[-1], 1), seconds / 2)
+            measure(options, min(counts[-1], 1), seconds / 2)
         trials = track(counts, "Trying worker counts", console=console)
-        return [measure(make_loader, count, seconds) for count in trials]
+        return [measure(options, count, seconds) for count in trials]
     except StopIteration:
         raise InputError("The loader gives no batches.") from None
 
@@ -147,11 +138,9 @@ def _from_config(steps: list[ConfigStep], wanted: str | None) -> tuple[str, dict
         datasets = plan_step(step.arguments, step.keys).datasets()
         split = step.arguments.get("train_split") or step.arguments.get("test_split")
         if datasets:
-            path = next(
-                (path for path in datasets if path.endswith(f"[{split!r}]")), next(iter(datasets))
-            )
-            lent = step.keys.worker_options if step.keys else {}
-            options = {**lent, **loader_config(lazy[0][1], True)[1], "dataset": datasets[path]}
+            path = max(datasets, key=lambda path: path.endswith(f"[{split!r}]"))
+            defaults = step.keys.worker_options if step.keys else {}
+            options = {**defaults, **loader_config(lazy[0][1], True)[1], "dataset": datasets[path]}
             return f'step "{step.name}": {lazy[0][0]} over {path}', options
     raise InputError(
         "No step has a loader whose dataset exists before the run. "
@@ -167,7 +156,9 @@ def _table(results: list[Measurement], fastest: float) -> Table:
         table.add_row(
             str(result.num_workers),
             f"{result.samples_per_second:,.0f}",
-            Text("█" * max(1, round(_BAR * result.samples_per_second / fastest)), style="green"),
+            Text(
+                "█" * max(1, round(_BAR_WIDTH * result.samples_per_second / fastest)), style="green"
+            ),
             f"{result.first_batch_seconds * 1000:,.0f} ms",
             f"{result.memory_bytes / 1e6:,.0f} MB" if result.memory_bytes else "unknown",
         )

@@ -1,4 +1,4 @@
-"""What a running step lends to the loaders that are made while it runs."""
+"""The defaults that a running step gives to the loaders that are made while it runs."""
 
 import threading
 from collections.abc import Iterator
@@ -34,31 +34,31 @@ class StepDefaults:
 
 
 _lock = threading.RLock()
-_here: ContextVar[tuple[StepDefaults | None, ...]] = ContextVar("step_defaults", default=())
-_anywhere: list[StepDefaults | None] = []
+_in_context: ContextVar[tuple[StepDefaults | None, ...]] = ContextVar("step_defaults", default=())
+_running: list[StepDefaults | None] = []
 
 
 def current() -> StepDefaults | None:
     """A thread that a step started inherits no context, so it takes the newest running step."""
-    return next(reversed(_here.get() or tuple(_anywhere)), None)
+    return next(reversed(_in_context.get() or tuple(_running)), None)
 
 
 @contextmanager
 def apply_defaults(defaults: StepDefaults | None) -> Iterator[None]:
-    """Lend a step's defaults, and its context to plain loaders. ``None`` hides an outer step's.
+    """Give safe loaders these defaults, and plain ones their context. ``None`` means no step's.
 
     The context is not made the process's default, where it would reach ``Pool`` as well.
     """
-    token = _here.set((defaults,))
+    token = _in_context.set((defaults,))
     with _lock:
-        _anywhere.append(defaults)
+        _running.append(defaults)
     try:
         with _CONTEXT_PATCH:
             yield
     finally:
-        _here.reset(token)
+        _in_context.reset(token)
         with _lock:
-            del _anywhere[len(_anywhere) - 1 - _anywhere[::-1].index(defaults)]
+            del _running[len(_running) - 1 - _running[::-1].index(defaults)]
 
 
 def require_length(dataset: Any) -> None:

@@ -1,4 +1,4 @@
-"""Finding loaders and other things of interest among a step's arguments."""
+"""Finding the loaders, and the results of other steps, among a step's arguments."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,7 +22,7 @@ _SEQUENCES = (list, tuple, set, frozenset)
 
 
 def leaves(arguments: Mapping[str, Any], into_lazy: bool = False) -> Iterator[tuple[str, Any]]:
-    """Each argument with its path, through plain containers but no other iterable."""
+    """Each value in the arguments, with its path. Only plain containers are looked into."""
 
     def visit(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         cls = type(value)
@@ -84,12 +84,13 @@ class StepLoader(Lazy[Any]):
         with step_defaults.apply_defaults(self._step), located(f'step "{self._step.step}"'):
             loader = super().construct(**kwargs)
             if loader.num_workers:
-                loader.multiprocessing_context = loader.multiprocessing_context  # Keeps ours.
+                # Store the step's context: a rank iterates with no step running to supply it.
+                loader.multiprocessing_context = loader.multiprocessing_context
         return loader
 
 
 def bind_loaders(value: Any, path: str, step: StepDefaults) -> Any:
-    """``value``, with each lazy loader in it made one of the step's."""
+    """``value``, with each lazy or ready-made loader in it given the step's defaults."""
     if is_lazy_loader(value):
         return StepLoader(value, path, step)
     if issubclass(type(value), SafeDataLoader):

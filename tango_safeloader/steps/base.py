@@ -1,23 +1,28 @@
 """What all our steps share: config keys that fit any ``run()``, and errors that name the step."""
 
+import atexit
 import functools
 import inspect
+import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from inspect import Parameter
 from typing import Any, ClassVar, TypeVar
 
+from tango.common import logging as tango_logging
 from tango.common.from_params import infer_constructor_params, infer_method_params
 from tango.step import FunctionalStep, Step, StepIndexer
 
-from tango_safeloader.inputs import refuse_unknown
-from tango_safeloader.steps import reporting
+from tango_safeloader.errors import SafeLoaderError
+from tango_safeloader.inputs import located, refuse_unknown
 from tango_safeloader.steps.arguments import leaves
 
 T = TypeVar("T")
 
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _STEP_KEYS = set(inspect.signature(Step.__init__).parameters)
+_errors_to_repeat: dict[str, None] = {}  # An ordered set.
 
 
 class CheckedStep(Step[T]):
@@ -25,6 +30,7 @@ class CheckedStep(Step[T]):
     """Config keys, and their types, that the step takes unless its ``run()`` does."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Give each class a constructor of its own, whose signature shows Tango its keys."""
         super().__init_subclass__(**kwargs)
         own = vars(cls).get("__init__")
 
@@ -44,15 +50,20 @@ class CheckedStep(Step[T]):
         name = kwargs.get("step_name") or (args[0] if args else None) or self.class_name
         parameters = run_parameters(type(self))
         if kwargs.get("cache_results") and self.CACHEABLE is None and self.DETERMINISTIC:
-            # The default. Tango writes it out for -j in a graph built in Python, then refuses it.
+            # For -j, Tango writes this default into a Python graph's config, then refuses it.
             del kwargs["cache_results"]
-        with reporting.reading_config(name):
-            if all(parameter.kind in _NAMED for parameter in parameters.values()):
-                known = inspect.signature(type(self).__init__).parameters.keys() | parameters.keys()
-                refuse_unknown(kwargs, (known | _STEP_KEYS) - {"self", "kwargs", "unknown"})
-            # Before Tango's own, which may hash the arguments and fail without naming any.
-            self._validate(name, kwargs)
-            super().__init__(*args, **kwargs)
+        known = {*inspect.signature(type(self).__init__).parameters, *parameters, *_STEP_KEYS}
+        try:
+            with located(f'step "{name}"'):
+                if all(parameter.kind in _NAMED for parameter in parameters.values()):
+                    refuse_unknown(kwargs, known - {"self", "kwargs", "unknown"})
+                # First, as Tango's constructor may hash the arguments and fail without naming one.
+                self._validate(name, kwargs)
+                super().__init__(*args, **kwargs)
+        except SafeLoaderError:
+            if _under_tango_run():
+                logging.root.addFilter(_drop_traceback)
+            raise
 
     @classmethod
     def register(cls, name: str, constructor: str | None = None, exist_ok: bool = False) -> Any:
@@ -60,14 +71,18 @@ class CheckedStep(Step[T]):
         return Step.register(name, constructor, exist_ok)
 
     def log_failure(self, exception: BaseException | None = None) -> None:
+        """Print our errors again at exit, since other steps' output and a table will follow."""
         super().log_failure(exception)
-        reporting.repeat_at_exit(exception)
+        if isinstance(exception, SafeLoaderError) and _under_tango_run():
+            if not _errors_to_repeat:
+                atexit.register(lambda: print(*_errors_to_repeat, sep="\n", file=sys.stderr))
+            _errors_to_repeat[f"{type(exception).__name__}: {exception}"] = None
 
     def _validate(self, name: str, kwargs: dict[str, Any]) -> None:
         """Check the constructor's arguments, and take out those that are not for ``run()``."""
 
     def _ordered_dependencies(self) -> Iterator[Step[Any]]:
-        # Tango's iterates over every iterable argument, and so reads a whole IterableDataset.
+        # Tango's version looks into every iterable argument, and so reads a whole IterableDataset.
         yield from self.extra_dependencies
         for _, value in leaves(self.kwargs, into_lazy=True):
             if issubclass(type(value), (Step, StepIndexer)):
@@ -90,10 +105,10 @@ def with_defaults(cls: type, kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _constructor_signature(cls: Any) -> inspect.Signature:
-    """Tango finds a step's keys in this signature, and asserts that ``run()`` shares none.
+    """The signature in which Tango finds a step's keys. It asserts that ``run()`` shares none.
 
-    It follows ``**kwargs`` to one base class only, so all the bases' keys are gathered here. It
-    then deletes a parameter named ``kwargs``; by any other name, ``**`` brings us unknown keys.
+    Tango follows ``**kwargs`` to one base class only, so all the bases' keys are gathered here. It
+    deletes the parameter ``kwargs``, so ``**unknown`` is what brings misspelt keys to our check.
     """
     # A class with no run() yet is a base, which must not pass on a key that a run() may want.
     offered = {} if run_function(cls) in (Step.run, FunctionalStep.run) else cls._OPTIONAL_KEYS
@@ -117,3 +132,16 @@ def _constructor_signature(cls: Any) -> inspect.Signature:
     if not taken or not taken & infer_constructor_params(parent).keys():
         parameters.append(Parameter("unknown", Parameter.VAR_KEYWORD))
     return inspect.Signature(parameters)
+
+
+def _under_tango_run() -> bool:
+    return sys.excepthook is tango_logging.excepthook
+
+
+def _drop_traceback(record: logging.LogRecord) -> bool:
+    """A log filter. Our errors are complete without the dozen frames that Tango would print."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, SafeLoaderError):
+        record.msg, record.args = "The config cannot be run.", ()
+        record.exc_text = f"{type(error).__name__}: {error}"
+    return True

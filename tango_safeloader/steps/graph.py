@@ -17,8 +17,8 @@ from tango_safeloader.inputs import refuse_unknown
 from tango_safeloader.steps.arguments import is_pending
 from tango_safeloader.steps.base import with_defaults
 from tango_safeloader.steps.hdf5_step import HDF5Step
-from tango_safeloader.steps.keys import StepKeys
 from tango_safeloader.steps.mixin import SafeLoaderStep, checking_only
+from tango_safeloader.steps.validation import StepKeys
 
 
 @dataclass
@@ -26,7 +26,7 @@ class ConfigStep:
     name: str
     type: str
     arguments: dict[str, Any] = field(default_factory=dict)
-    """With the datasets of ``safeloader::hdf5`` in place of references to it."""
+    """``run()``'s arguments, with each reference to ``safeloader::hdf5`` made its datasets."""
     keys: StepKeys | None = None
     error: str | None = None
 
@@ -44,12 +44,8 @@ def read_config(
     if wrong := [variable for variable in variables if "=" not in variable]:
         raise InputError(f"-D takes NAME=VALUE; got {wrong[0]!r}.")
     params = Params.from_file(path, overrides, dict(v.split("=", 1) for v in variables))
-    settings = TangoGlobalSettings.default()
-    for package in (
-        *packages,
-        *params.pop("include_package", []),
-        *(settings.include_package or ()),
-    ):
+    from_settings = TangoGlobalSettings.default().include_package or ()
+    for package in (*packages, *params.pop("include_package", []), *from_settings):
         import_extra_module(package)
     configs = params.pop("steps")
     params.assert_empty("'tango run'")
@@ -61,9 +57,8 @@ def read_config(
         found = ConfigStep(name, str(config.get("type") if isinstance(config, Params) else config))
         token = checking_only.set(True)
         try:
-            step = Step.from_params(
-                StepGraph._replace_step_dependencies(config, steps), step_name=name
-            )
+            config = StepGraph._replace_step_dependencies(config, steps)
+            step = Step.from_params(config, step_name=name)
             arguments = with_defaults(type(step), step.kwargs)
             found.arguments = {key: _opened(value) for key, value in arguments.items()}
             if isinstance(step, (TorchTrainStep, TorchEvalStep)):

@@ -5,8 +5,9 @@ import inspect
 import numbers
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from tango.format import Format
 from tango.integrations.torch import TorchFormat
@@ -22,22 +23,18 @@ from tango_safeloader.handles.registration import enable_subclass
 from tango_safeloader.inputs import Raw, located, refuse_unknown
 from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.loading.options import KEYS
-from tango_safeloader.loading.step_defaults import StepDefaults
+from tango_safeloader.loading.step_defaults import StepDefaults, apply_defaults
+from tango_safeloader.patches import Patch
 from tango_safeloader.pickling.checker import refusals
 from tango_safeloader.pickling.dry_run import DryRun
 from tango_safeloader.steps.arguments import bind_loaders
 from tango_safeloader.steps.base import CheckedStep, run_parameters, with_defaults
-from tango_safeloader.steps.keys import DEFAULT, StepKeys
-from tango_safeloader.steps.scope import running
-from tango_safeloader.steps.validation import plan_step
+from tango_safeloader.steps.validation import DEFAULT, StepKeys, plan_step
 from tango_safeloader.workers.context import SafeContext
 
 T = TypeVar("T")
 
 DEFAULT_SEED = 42
-
-_Count: TypeAlias = Raw[int | str | None]
-_Options: TypeAlias = Raw[dict[str, Any] | None]
 
 checking_only: ContextVar[bool] = ContextVar("checking_only", default=False)
 """Set by ``tango-safeloader check``, which reports on steps and does not run them."""
@@ -54,7 +51,10 @@ class SafeLoaderStep(CheckedStep[T]):
         ``timeout``.
     """
 
-    _OPTIONAL_KEYS = {"num_workers": _Count, "worker_options": _Options}
+    _OPTIONAL_KEYS = {
+        "num_workers": Raw[int | str | None],
+        "worker_options": Raw[dict[str, Any] | None],
+    }
     _given_keys: dict[str, Any]
     _defaults: StepDefaults | None = None
 
@@ -76,23 +76,21 @@ class SafeLoaderStep(CheckedStep[T]):
         if checking_only.get():
             return
         plan = plan_step(with_defaults(type(self), kwargs), keys)
-        busy = {loader.start_method for loader in plan.loaders if loader.num_workers}
-        if keys.num_workers:
-            busy.add(keys.worker_options.get("start_method", "auto"))
-        if not (plan.sent or busy or (keys.source == DEFAULT and not plan.loaders)):
-            return
-        sure, possible = plan.verdict(plan.reports())
-        if sure:
-            raise UnpicklableError.listing(sure, name)
-        if possible and "fork" not in busy:
+        methods = {each.start_method for each in plan.loaders + plan.implied if each.num_workers}
+        if not (plan.sent or methods or (keys.source == DEFAULT and not plan.loaders)):
+            return  # The config says that nothing will go to another process.
+        certain, possible = plan.problems(plan.reports())
+        if certain:
+            raise UnpicklableError.listing(certain, name)
+        if possible and "fork" not in methods:
             message = f'step "{name}" has arguments that could not be sent to another process:'
             warnings.warn(f"{message}\n{format_problems(possible)}", SafeLoaderWarning, 2)
         if plan.ranks == 1:  # Each rank starts a server of its own.
-            for method in filter(None, busy):
+            for method in filter(None, methods):
                 SafeContext(method).warm_up()
 
     def _to_params(self) -> dict[str, Any]:
-        """Tango writes a graph that was built in Python from ``kwargs``, for ``-j``."""
+        """For ``-j``, Tango makes a config from ``kwargs``, which our keys were taken out of."""
         return {**vars(self), "kwargs": {**self.kwargs, **self._given_keys}}
 
     def _run_with_work_dir(self, workspace: Any, needed_by: Step[Any] | None = None) -> T:
@@ -115,7 +113,7 @@ class SafeLoaderStep(CheckedStep[T]):
         # Tango's cache reads any iterator to its end, except in torch's format.
         drained = self.cache_results and not isinstance(self.format, TorchFormat)
         if inspect.isgenerator(result) or (drained and issubclass(type(result), Iterator)):
-            if hasattr(type(result), "write"):  # A file, whose lines a writer would not give.
+            if hasattr(type(result), "write"):  # A file is an iterator too, and may be a writer.
                 self._cacheable(result)
             return self._continue_safely(result, defaults)
         return self._cacheable(result)
@@ -146,7 +144,7 @@ class SafeLoaderStep(CheckedStep[T]):
         return StepDefaults(self.name, seed, keys.num_workers, keys.worker_options)
 
     def _cacheable(self, result: Any) -> Any:
-        """Tango's cache reopens a file in the mode that it had, which for ``"w"`` empties it."""
+        """Refuse files open for writing: Tango's cache would reopen them, and so empty them."""
         if self.cache_results:
             dry_run = DryRun(result)
             for cls in {type(place.obj) for place in dry_run.places}:
@@ -155,6 +153,21 @@ class SafeLoaderStep(CheckedStep[T]):
             if writers := [problem for problem in writers if "__globals__" not in problem.path]:
                 raise UnpicklableError.listing(writers, self.name, "cache {} in its result")
         return result
+
+
+@contextmanager
+def running(defaults: StepDefaults) -> Iterator[None]:
+    """The stretch of a step's code in which loaders take its defaults, and errors its name."""
+    with _RUN_PATCH, apply_defaults(defaults), located(f'step "{defaults.step}"'):
+        yield
+
+
+def _without_defaults(run: Any) -> Any:
+    """A step that runs inside another must not take the outer one's seeds: its id omits them."""
+    return apply_defaults(None)(run)
+
+
+_RUN_PATCH = Patch(Step, "_run_with_work_dir", _without_defaults)
 
 
 def safeloader_step(

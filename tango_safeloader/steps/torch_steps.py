@@ -55,7 +55,7 @@ class _ExactResume(TrainCallback):
         self._state = state_dict
 
     def pre_train_loop(self) -> None:
-        # Only now, as Tango has just read through the batches that were already done.
+        # The streams are restored only now, as Tango has just read through the batches done.
         if (state := self._state) is None:
             return
         random.setstate(state["random"])

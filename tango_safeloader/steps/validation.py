@@ -1,5 +1,6 @@
 """What can be known of a step's loaders and datasets before anything runs."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,13 +16,14 @@ from tango_safeloader.errors import InputError, Problem
 from tango_safeloader.inputs import located, refuse_unknown
 from tango_safeloader.loading import components
 from tango_safeloader.loading.loader import SafeDataLoader
-from tango_safeloader.loading.options import KEYS, read_options
+from tango_safeloader.loading.options import KEYS, WORKER_OPTIONS, read_options, worker_count
 from tango_safeloader.pickling.checker import Report, class_of, report_on
 from tango_safeloader.pickling.dry_run import DryRun, StockDryRun
 from tango_safeloader.pickling.paths import ATOMS
 from tango_safeloader.steps.arguments import is_lazy_loader, is_pending, leaves, loader_config
-from tango_safeloader.steps.keys import DEFAULT, StepKeys
 
+DEFAULT = "the default"
+_VARIABLE = "TANGO_SAFELOADER_NUM_WORKERS"
 _SENT_BY_NAME = ("dataset", "collat", "worker_init")
 _SAFE_ONLY = ("start_method", "seed")
 _COMPONENTS = {
@@ -30,6 +32,32 @@ _COMPONENTS = {
     "collate_fn": DataCollator,
     "worker_init_fn": RegistrableFunction,
 }
+
+
+@dataclass(frozen=True)
+class StepKeys:
+    """The step keys ``num_workers`` and ``worker_options``, and where the count came from."""
+
+    num_workers: int | str = 0
+    source: str = DEFAULT
+    worker_options: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], run_arguments: Mapping[str, Any]) -> "StepKeys":
+        options = given.get("worker_options") or {}
+        if not isinstance(options, Mapping):
+            raise InputError(f"worker_options must be an object; got {options!r}.")
+        with located("worker_options"):
+            refuse_unknown(options, WORKER_OPTIONS)
+            options = {k: v for k, v in read_options(options).items() if v is not None}
+        for source, name, value in (
+            ("the step", "num_workers", given.get("num_workers")),
+            ("run()", "num_workers", run_arguments.get("num_workers")),
+            (_VARIABLE, _VARIABLE, os.environ.get(_VARIABLE, "").strip() or None),
+        ):
+            if value is not None and not is_pending(value):
+                return cls(worker_count(name, value), source, options)
+        return cls(worker_options=options)
 
 
 @dataclass
@@ -50,30 +78,24 @@ class Plan:
     objects: dict[str, Any] = field(default_factory=dict)
     """Datasets, collators and samplers that exist already, by path."""
     pending: list[str] = field(default_factory=list)
-    """The paths of those that do not."""
+    """The paths of datasets, collators and samplers that only a run will make."""
     ranks: int = 1
     sent: set[str] = field(default_factory=set)
     """The paths of the objects that are sure to be pickled."""
 
     def datasets(self) -> dict[str, Any]:
-        def is_dataset(cls: type) -> bool:
-            return issubclass(cls, Dataset) or hasattr(cls, "__getitem__")
-
-        return {path: obj for path, obj in self.objects.items() if is_dataset(class_of(obj))}
+        return {path: obj for path, obj in self.objects.items() if _is_dataset(obj)}
 
     def reports(self) -> dict[str, Report]:
-        busy = [loader for loader in self.loaders if loader.num_workers]
-        ours = any(loader.start_method for loader in busy or self.loaders or self.implied)
+        with_workers = [loader for loader in self.loaders if loader.num_workers]
+        ours = any(loader.start_method for loader in with_workers or self.loaders or self.implied)
         dry_run = DryRun if ours else StockDryRun
         return {path: report_on(dry_run(obj), path) for path, obj in self.objects.items()}
 
-    def verdict(self, reports: Mapping[str, Report]) -> tuple[list[Problem], list[Problem]]:
+    def problems(self, reports: Mapping[str, Report]) -> tuple[list[Problem], list[Problem]]:
         """The problems that will stop the step, and those that only might."""
-        sure: list[Problem] = []
-        possible: list[Problem] = []
-        for path, report in reports.items():
-            (sure if path in self.sent else possible).extend(report.problems)
-        return sure, possible
+        found = [(path in self.sent, p) for path in reports for p in reports[path].problems]
+        return [p for sent, p in found if sent], [p for sent, p in found if not sent]
 
 
 def plan_step(arguments: Mapping[str, Any], keys: StepKeys | None) -> Plan:
@@ -101,24 +123,18 @@ def plan_step(arguments: Mapping[str, Any], keys: StepKeys | None) -> Plan:
 def _add_lazy_loader(plan: Plan, path: str, lazy: Lazy[Any], keys: StepKeys | None) -> None:
     cls, given = loader_config(lazy, safe_by_default=keys is not None)
     is_safe = isinstance(cls, type) and issubclass(cls, SafeDataLoader)
-    known = {
-        key: value
-        for key, value in (lazy._constructor_extras | given).items()
-        if not is_pending(value)
-    }
+    everything = lazy._constructor_extras | given
+    known = {key: value for key, value in everything.items() if not is_pending(value)}
     plan.pending += [f"{path}.{key}" for key in given if key not in known]
-    if cls is SafeDataLoader:
-        refuse_unknown(given, KEYS)
-    elif cls is DataLoader:
-        refuse_unknown(given, [key for key in KEYS if key not in _SAFE_ONLY])
     options = known
     if cls in (SafeDataLoader, DataLoader):
+        refuse_unknown(given, [key for key in KEYS if is_safe or key not in _SAFE_ONLY])
         options = read_options(known)
         for name, registry in _COMPONENTS.items():
             if components.is_spec(known.get(name)):
                 components.resolve(name, known[name], registry)
     if cls is DataLoader:
-        _rehearse_stock_loader(known)
+        _try_stock_loader(known)
     loader = _plan_loader(path, is_safe, options, keys)
     plan.loaders.append(loader)
     for name in ("dataset", "collate_fn", "worker_init_fn"):
@@ -137,24 +153,21 @@ def _add_lazy_loader(plan: Plan, path: str, lazy: Lazy[Any], keys: StepKeys | No
             plan.objects[f"{path}.{name}"] = value
 
 
-def _rehearse_stock_loader(options: Mapping[str, Any]) -> None:
-    """A stock loader is stricter than ours about types and combinations, so let it speak."""
+def _try_stock_loader(options: Mapping[str, Any]) -> None:
+    """A stock loader is stricter than ours about types and combinations, so build one."""
     plain = {key: value for key, value in options.items() if key not in (*_COMPONENTS, "dataset")}
     try:
         torch.utils.data.DataLoader([0], **plain)  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f'a stock loader refuses {plain}: {error} Try type: "safeloader".'
-        ) from None
+        message = f'a stock loader refuses {plain}: {error} Try type: "safeloader".'
+        raise InputError(message) from None
 
 
 def _add_built_loader(plan: Plan, path: str, loader: Any, keys: StepKeys | None) -> None:
     is_safe = isinstance(loader, SafeDataLoader)
     options = read_options(loader._given) if is_safe and loader._given else vars(loader)
     plan.loaders.append(_plan_loader(path, is_safe, options, keys))
-    plan.objects.update(
-        {f"{path}.{name}": getattr(loader, name) for name in ("dataset", "collate_fn")}
-    )
+    plan.objects |= {f"{path}.{name}": getattr(loader, name) for name in ("dataset", "collate_fn")}
 
 
 def _plan_loader(
@@ -172,7 +185,7 @@ def _plan_loader(
 
 
 def _data_in(name: str, value: Any, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What may go to a worker in one argument. Its name tells, where its type does not."""
+    """What in one argument may go to a worker, going by its type or the argument's name."""
     if issubclass(type(value), DatasetDictBase):
         named = {v for k, v in arguments.items() if k.endswith("_split") and isinstance(v, str)}
         for split in value:
@@ -188,10 +201,13 @@ def _data_in(name: str, value: Any, arguments: Mapping[str, Any]) -> Iterator[tu
             yield path, leaf
 
 
+def _is_dataset(obj: Any) -> bool:
+    return issubclass(class_of(obj), Dataset) or hasattr(class_of(obj), "__getitem__")
+
+
 def _is_sent(path: str, obj: Any, plan: Plan, keys: StepKeys | None) -> bool:
     cls = class_of(obj)
-    loadable = hasattr(cls, "__getitem__") or issubclass(cls, Dataset) or callable(obj)
-    if issubclass(cls, torch.utils.data.Sampler) or not loadable:
+    if issubclass(cls, torch.utils.data.Sampler) or not (_is_dataset(obj) or callable(obj)):
         return False  # Samplers run in the parent.
     owners = [loader for loader in plan.loaders if path.startswith(f"{loader.path}.")]
     if plan.ranks > 1 and keys is not None:
