@@ -46,8 +46,7 @@ def _stack_numpy(values: list[Any]) -> Any:
         forms = {(value.shape, value.dtype) for value in values}
     except AttributeError:  # Python numbers among numpy's.
         forms = {(array.shape, array.dtype) for array in map(np.asarray, values)}
-    shapes = {shape for shape, _ in forms}
-    dtypes = {dtype for _, dtype in forms}
+    shapes, dtypes = map(set, zip(*forms, strict=True))
     if len(shapes) > 1 or any(dtype.kind not in "biufc" for dtype in dtypes):
         return values
     batch = empty_tensor((len(values), *shapes.pop()), np.result_type(*dtypes))

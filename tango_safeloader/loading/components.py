@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -61,9 +62,9 @@ def build_sampler(name: str, value: Any, dataset: Any) -> Any:
     if is_spec(value):
         resolve(name, value, Sampler)
         value = Lazy(Sampler, _as_params(value))
-    return (
-        value.construct(data_source=dataset, dataset=dataset) if isinstance(value, Lazy) else value
-    )
+    if isinstance(value, Lazy):
+        return value.construct(data_source=dataset, dataset=dataset)
+    return value
 
 
 def _plain(spec: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,16 +89,12 @@ def resolve_type(choice: str, registry: type[Registrable]) -> Any:
             return pkgutil.resolve_name(choice)
         except (ImportError, AttributeError, ValueError) as error:
             raise InputError(f"cannot import {choice!r}: {error}") from None
-    if "::" in choice and not did_you_mean(choice, registry.list_available()):
-        try:
-            return registry.resolve_class_name(choice)[0]  # One of Tango's integrations.
-        except ConfigurationError:
-            pass
     hint = did_you_mean(choice, registry.list_available())
-    raise InputError(
-        f"unknown type {choice!r}."
-        + (hint or " Use a registered name (import its module with -i), or 'module.name'.")
-    )
+    if "::" in choice and not hint:
+        with suppress(ConfigurationError):
+            return registry.resolve_class_name(choice)[0]  # One of Tango's integrations.
+    hint = hint or " Use a registered name (import its module with -i), or 'module.name'."
+    raise InputError(f"unknown type {choice!r}.{hint}")
 
 
 def _keys(target: Any) -> set[str] | None:
@@ -107,12 +104,10 @@ def _keys(target: Any) -> set[str] | None:
     try:
         if inspect.isclass(target) and target.__init__ is object.__init__:
             return set()
-        is_configured = inspect.isclass(target) and issubclass(target, FromParams)
-        parameters = (
-            infer_constructor_params(target)
-            if is_configured
-            else inspect.signature(target).parameters
-        )
+        if inspect.isclass(target) and issubclass(target, FromParams):
+            parameters: Mapping[str, inspect.Parameter] = infer_constructor_params(target)
+        else:
+            parameters = inspect.signature(target).parameters
     except (TypeError, ValueError, NameError):
         return None
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

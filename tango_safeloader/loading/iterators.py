@@ -1,26 +1,28 @@
 """torch's own iterators, given our tasks and fetcher, and quicker to clean up after a failure."""
 
 import copy
+import io
 import os
+import pickle
 import sys
 import traceback
+import warnings
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import xxhash
 from torch.utils.data import _utils
-from torch.utils.data.dataloader import (
-    _MultiProcessingDataLoaderIter,
-    _SingleProcessDataLoaderIter,
-)
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
-from tango_safeloader.errors import WorkerError
-from tango_safeloader.loading.fetching import Fetcher
-from tango_safeloader.loading.sharding_check import ShardingCheck
-from tango_safeloader.loading.tasks import PrivateStream, Tasks
+from tango_safeloader.errors import SafeLoaderWarning, WorkerError
+from tango_safeloader.library_errors import is_loader_timeout
+from tango_safeloader.loading.fetching import Fetcher, Tasks
+from tango_safeloader.loading.seeding import PrivateStream
 from tango_safeloader.workers.channels import ResultQueue
 
-_GRACE_SECONDS = 3  # For all workers together. torch allows five for each in turn.
+_GRACE_SECONDS = 3  # For all workers together to exit. torch allows five for each in turn.
+_ROUNDS = 3  # Batches compared from each worker. One could be equal by chance.
 
 _profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 
@@ -68,7 +70,7 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         self._has_raised = False
         self._ended_by: BaseException | None = None
         streamed = not isinstance(settings._index_sampler, Tasks)
-        self._watch = ShardingCheck(settings) if streamed and settings.num_workers > 1 else None
+        self._sharding = ShardingCheck(settings) if streamed and settings.num_workers > 1 else None
         try:
             super().__init__(settings)
         except BaseException:
@@ -77,7 +79,7 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         actual = getattr(self._worker_result_queue, "actual", None)
         if isinstance(actual, ResultQueue):
             self._results = actual
-            # Else a death is raised by a signal handler, wherever the trainer happens to be.
+            # Or torch's signal handler would raise a worker's death anywhere in the trainer.
             _utils.signal_handling._remove_worker_pids(id(self))
             self._worker_pids_set = False
 
@@ -87,8 +89,8 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
         try:
             batch = _next(self, _MultiProcessingDataLoaderIter.__next__)
         except StopIteration:
-            if self._watch:
-                self._watch.conclude()
+            if self._sharding:
+                self._sharding.conclude()
             raise
         except BaseException as error:
             self._has_raised = True
@@ -100,16 +102,16 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             traceback.clear_frames(error.__traceback__)
             if failure:
                 raise copy.copy(failure) from None
-            if self._results and str(error).startswith("DataLoader timed out"):
-                late = self._results.links[self._task_info[self._rcvd_idx][0]]
+            if self._results and is_loader_timeout(error):
+                late = self._results.channels[self._task_info[self._rcvd_idx][0]]
                 raise WorkerError(f"{error}. {late.worker_traceback()}") from None
             raise
-        if self._watch:
-            self._watch.see(batch)
+        if self._sharding:
+            self._sharding.see(batch)
         return batch
 
     def restart(self, settings: Any) -> bool:
-        """Begin an epoch with the same workers, if all of them are still well."""
+        """Begin an epoch with the same workers, if all are alive and none has raised."""
         # After an error, a worker may be stuck, or be without what its worker_init_fn sets up.
         if self._shutdown or self._has_raised or not all(w.is_alive() for w in self._workers):
             return False
@@ -143,3 +145,47 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
                 self._results.close()
                 for worker in self._workers:
                     worker._popen.close()  # type: ignore[attr-defined]
+
+
+class ShardingCheck:
+    """Warns if an ``IterableDataset`` gives every worker the same first batches."""
+
+    def __init__(self, loader: Any) -> None:
+        self._workers, self._name = loader.num_workers, loader.dataset.__class__.__name__
+        # Only batches in order are known to come from each worker in turn.
+        self._digests: list[int] | None = [] if getattr(loader, "in_order", True) else None
+
+    def see(self, batch: Any) -> None:
+        try:
+            if self._digests is not None:
+                self._digests.append(_digest(batch))
+        except Exception:  # A batch that cannot be pickled cannot be compared.
+            self._digests = None
+        if len(self._digests or ()) == _ROUNDS * self._workers:
+            self.conclude()
+
+    def conclude(self) -> None:
+        digests, self._digests = self._digests or [], None
+        streams = {tuple(digests[worker :: self._workers]) for worker in range(self._workers)}
+        if digests and len(streams) == 1:
+            warnings.warn(
+                f"{self._name} gives each of its {self._workers} workers the same rows, so every "
+                f"row is seen {self._workers} times. Shard it in __iter__: with worker = "
+                "torch.utils.data.get_worker_info(), yield only "
+                "itertools.islice(rows, worker.id, None, worker.num_workers).",
+                SafeLoaderWarning,
+                stacklevel=4,
+            )
+
+
+class _ByValue(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor):  # torch's pickle contains the storage's address.
+            return bytes, (obj.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy(),)
+        return NotImplemented
+
+
+def _digest(batch: Any) -> int:
+    stream = io.BytesIO()
+    _ByValue(stream, pickle.HIGHEST_PROTOCOL).dump(batch)
+    return xxhash.xxh3_64_intdigest(stream.getbuffer())

@@ -1,4 +1,4 @@
-"""``SafeDataLoader``."""
+"""``SafeDataLoader``: it reads its options, and sets up each epoch for torch's iterators."""
 
 import copy
 import inspect
@@ -20,12 +20,11 @@ from tango_safeloader.loading import step_defaults
 from tango_safeloader.loading.collate import SafeCollator
 from tango_safeloader.loading.columnar import columnar_source
 from tango_safeloader.loading.components import build_callable, build_sampler
-from tango_safeloader.loading.fetching import WorkerSetup, reads_batches
+from tango_safeloader.loading.fetching import Tasks, WorkerSetup, reads_batches, row_sampler
 from tango_safeloader.loading.iterators import InProcessIterator, Settings, WorkerIterator
 from tango_safeloader.loading.options import read_options
 from tango_safeloader.loading.samplers import Shard, Shuffle, is_ordered
 from tango_safeloader.loading.seeding import derive
-from tango_safeloader.loading.tasks import Tasks, row_sampler
 from tango_safeloader.machine import rank_and_world_size, usable_cpus
 from tango_safeloader.workers.context import SafeContext, resolve_start_method
 from tango_safeloader.workers.shared_pickle import WorkerInit
@@ -74,9 +73,7 @@ class SafeDataLoader(DataLoader):
         start_method: Raw[str | None] = None,
         seed: Raw[int | None] = None,
     ) -> None:
-        given = {
-            name: value for name, value in locals().items() if name not in ("self", "__class__")
-        }
+        given = {key: value for key, value in locals().items() if key not in ("self", "__class__")}
         step = step_defaults.current()
         self._given = None if step else given
         with located(f'step "{step.step}"' if step else None):
@@ -101,8 +98,9 @@ class SafeDataLoader(DataLoader):
         """
         self._epoch = epoch = int(epoch)
         samplers: Any = (self.batch_sampler, getattr(self.batch_sampler, "sampler", self.sampler))
-        for part in (*filter(_has_set_epoch, samplers), *_with_set_epoch(self.dataset)):
-            part.set_epoch(epoch)
+        for holder in (*samplers, self.dataset):
+            for part in _with_set_epoch(holder):
+                part.set_epoch(epoch)
 
     def __iter__(self) -> Any:
         settings, key = self._next_epoch()
@@ -121,7 +119,7 @@ class SafeDataLoader(DataLoader):
         return {**vars(self), "_iterator": None}
 
     def _for_current_step(self) -> "SafeDataLoader":
-        """A loader that was built before its step ran, built again with that step's defaults."""
+        """This loader, built again with the running step's defaults if it was made outside."""
         if self._given is None:
             return self
         loader = copy.copy(self)
@@ -195,11 +193,11 @@ class SafeDataLoader(DataLoader):
 
 
 def _take_from_step(options: dict[str, Any], step: step_defaults.StepDefaults) -> None:
-    lent = dict(step.worker_options)
+    defaults = dict(step.worker_options)
     if options["multiprocessing_context"] is not None:
-        lent.pop("start_method", None)
+        defaults.pop("start_method", None)
     if not isinstance(options["dataset"], IterableDataset):
-        lent["num_workers"] = step.num_workers
+        defaults["num_workers"] = step.num_workers
     elif step.num_workers and options["num_workers"] is None:
         warnings.warn(
             f'step "{step.step}": an IterableDataset does not take the step\'s num_workers, since '
@@ -208,8 +206,8 @@ def _take_from_step(options: dict[str, Any], step: step_defaults.StepDefaults) -
             stacklevel=3,
         )
     if options["seed"] is None:
-        lent["seed"] = step.next_seed()
-    options.update({name: value for name, value in lent.items() if options[name] is None})
+        defaults["seed"] = step.next_seed()
+    options.update({name: value for name, value in defaults.items() if options[name] is None})
 
 
 def _choose_sampler(options: dict[str, Any], seed: int | None) -> None:
@@ -243,19 +241,13 @@ def _accelerate_shards() -> bool:
 def _for_torch(options: dict[str, Any]) -> dict[str, Any]:
     if "in_order" not in _TORCH_OPTIONS and options.pop("in_order") is False:
         raise InputError(f"in_order needs torch 2.6 or later; this is {torch.__version__}.")
-    meaningful = ("dataset", "batch_size", "collate_fn")
-    return {
-        name: value for name, value in options.items() if value is not None or name in meaningful
-    }
-
-
-def _has_set_epoch(obj: Any) -> bool:
-    return hasattr(obj.__class__, "set_epoch")
+    may_be_none = ("dataset", "batch_size", "collate_fn")
+    return {key: value for key, value in options.items() if value is not None or key in may_be_none}
 
 
 def _with_set_epoch(dataset: Any) -> Iterator[Any]:
     """The dataset if it has ``set_epoch``, else those in it that do, as in a ``Subset``."""
-    if _has_set_epoch(dataset):
+    if hasattr(dataset.__class__, "set_epoch"):
         yield dataset
     elif isinstance(dataset, torch.utils.data.Subset):
         yield from _with_set_epoch(dataset.dataset)

@@ -33,10 +33,6 @@ def _context(name: str, value: Any) -> Any:
     return SafeContext(value) if isinstance(value, str) else value
 
 
-def _anything(name: str, value: Any) -> Any:
-    return value
-
-
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     "batch_size": partial(integer, least=1),
     "num_workers": worker_count,
@@ -48,9 +44,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "generator": _generator,
     "pin_memory_device": lambda name, value: str(value),
     **dict.fromkeys(("shuffle", "pin_memory", "drop_last", "persistent_workers", "in_order"), flag),
-    **dict.fromkeys(("sampler", "batch_sampler", "collate_fn", "worker_init_fn"), _anything),
 }
-KEYS = ("dataset", *_READERS)
+KEYS = ("dataset", *_READERS, "sampler", "batch_sampler", "collate_fn", "worker_init_fn")
 
 
 def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,18 +61,15 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
 def _refuse_conflicts(options: Mapping[str, Any]) -> None:
     def is_set(name: str) -> bool:
         value = options.get(name)
-        return (
-            value is not None and value is not False and not (name == "batch_size" and value == 1)
-        )
+        unset = value is None or value is False or (name == "batch_size" and value == 1)
+        return not unset
 
     pairs = [("sampler", "shuffle")]
     pairs += [("batch_sampler", name) for name in ("batch_size", "shuffle", "sampler", "drop_last")]
     context = options.get("multiprocessing_context")
     # Lightning rebuilds a loader from its attributes, and so passes both.
-    if not (
-        isinstance(context, SafeContext)
-        and context.get_start_method() == options.get("start_method")
-    ):
+    own_method = context.get_start_method() if isinstance(context, SafeContext) else None
+    if own_method != options.get("start_method"):
         pairs.append(("start_method", "multiprocessing_context"))
     for first, second in pairs:
         if is_set(first) and is_set(second):

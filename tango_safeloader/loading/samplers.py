@@ -14,11 +14,11 @@ from tango_safeloader.loading.columnar import columnar_source
 from tango_safeloader.loading.seeding import derive
 from tango_safeloader.machine import rank_and_world_size
 
-_AT_ONCE = 1 << 14
+_AT_ONCE = 1 << 14  # Indices made into Python ints at a time, to bound memory.
 
 
 class Ordered:
-    """Each pass moves on to the next epoch, so forgetting ``set_epoch`` repeats nothing."""
+    """A sampler that moves to the next epoch at each pass, even without ``set_epoch``."""
 
     epoch = 0
 
@@ -41,14 +41,14 @@ def is_ordered(sampler: Any) -> bool:
 
 
 class Shuffle(Ordered, RandomSampler):
-    """Without a seed, the very order of torch's ``RandomSampler``."""
+    """What ``shuffle=True`` uses. Without a seed, it has the order of torch's ``RandomSampler``."""
 
     def __init__(self, data_source: Any, seed: int | None) -> None:
         RandomSampler.__init__(self, data_source)
         self.seed = seed
 
     def order(self, epoch: int, loader_seed: int | None) -> np.ndarray:
-        if self.seed is None and self.generator is not None:  # accelerate's, shared by its ranks.
+        if self.seed is None and self.generator is not None:  # accelerate sets one for all ranks.
             return torch.randperm(len(self.data_source), generator=self.generator).numpy()
         seed = _draw_seed() if self.seed is None else derive(self.seed, "order", epoch)
         return _permutation(len(self.data_source), seed)
@@ -94,11 +94,11 @@ class BlockShuffleSampler(Ordered, DistributedSampler[int], Sampler):
     def order(self, epoch: int, loader_seed: int | None) -> np.ndarray:
         seed = loader_seed if self._own_seed is None else self._own_seed
         if seed is None:
-            seed = _draw_seed() if self.num_replicas == 1 else 0  # Ranks must agree.
+            seed = _draw_seed() if self.num_replicas == 1 else 0  # Ranks need the same order.
         generator = np.random.RandomState(derive(seed, "blocks", epoch) % 2**32)
         blocks = self._blocks()
-        turn = generator.permutation(int(blocks.max(initial=0)) + 1)[blocks]
-        everyone = np.resize(np.argsort(turn, kind="stable"), self.total_size)
+        block_place = generator.permutation(int(blocks.max(initial=0)) + 1)[blocks]
+        everyone = np.resize(np.argsort(block_place, kind="stable"), self.total_size)
         share = everyone[self.rank * self.num_samples : (self.rank + 1) * self.num_samples]
         block_starts = np.flatnonzero(np.diff(blocks[share], prepend=-1))
         for window in np.split(share, block_starts[self.window :: self.window]):

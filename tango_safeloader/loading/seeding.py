@@ -16,7 +16,7 @@ from tango_safeloader.loading.generators import find_generators
 from tango_safeloader.patches import at_fork
 
 _LOW_32 = (1 << 32) - 1
-_PATIENCE = 60  # Seconds. A dataset may itself be waiting for another thread's loader.
+_LOCK_SECONDS = 60  # The wait is bounded, as a dataset may itself wait for another thread's loader.
 
 
 def derive(*parts: Any) -> int:
@@ -25,6 +25,8 @@ def derive(*parts: Any) -> int:
 
 
 class Stream(NamedTuple):
+    """One interface to the generators of Python, numpy and torch."""
+
     seed: Callable[[int], Any]
     save: Callable[[], Any]
     restore: Callable[[Any], Any]
@@ -34,8 +36,10 @@ class Streams:
     """Generators that are seeded together, each differently."""
 
     def __init__(self, holders: Mapping[str, Any], include_global: bool = True) -> None:
-        named = {**(_global_streams() if include_global else {}), **_stored_streams(holders)}
-        # By path and not by order, since a worker's copy of an object may have another order.
+        named = _global_streams() if include_global else {}
+        found = find_generators(holders).items()
+        named |= {path: stream for path, generator in found if (stream := _stream_of(generator))}
+        # A generator's seed depends on its path, since a worker may find them in another order.
         self._streams = [(derive(path), stream) for path, stream in named.items()]
 
     def seed(self, key: int) -> None:
@@ -49,14 +53,13 @@ class Streams:
         for (_, stream), state in zip(self._streams, states, strict=True):
             stream.restore(state)
 
-    def aside(self, function: Callable[..., Any], *args: Any) -> Any:
+    def call_and_restore(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function``, and leave every generator as it was."""
-        lock = _turn
-        locked = lock.acquire(timeout=_PATIENCE)
-        if not locked:
+        lock = _lock
+        if not (locked := lock.acquire(timeout=_LOCK_SECONDS)):
             warnings.warn(
-                f"A seeded loader in another thread has spent {_PATIENCE} s on one batch. This one "
-                "goes on, so their random draws will mix. Give either of them workers.",
+                f"A seeded loader in another thread has spent {_LOCK_SECONDS} s on one batch. "
+                "This one goes on, so their random draws will mix. Give either of them workers.",
                 SafeLoaderWarning,
                 stacklevel=2,
             )
@@ -69,15 +72,26 @@ class Streams:
                 lock.release()
 
 
-def _new_turn() -> None:
-    """Threads take turns, because they share the global generators."""
-    global _turn
-    _turn = threading.RLock()
+class PrivateStream:
+    """Global generators of its own for a run of calls, each going on where the last one stopped."""
+
+    def __init__(self, key: int) -> None:
+        self._streams, self._key = Streams({}), key
+        self._states: list[Any] | None = None
+
+    def call(self, function: Any, *args: Any) -> Any:
+        return self._streams.call_and_restore(self._resume, function, args)
+
+    def _resume(self, function: Any, args: tuple[Any, ...]) -> Any:
+        self._streams.restore(self._states) if self._states else self._streams.seed(self._key)
+        try:
+            return function(*args)
+        finally:
+            self._states = self._streams.save()
 
 
-_turn = threading.RLock()
-
-at_fork(after_in_child=_new_turn)
+_lock = threading.RLock()  # Threads take turns, because they share the global generators.
+at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
 
 
 def _global_streams() -> dict[str, Stream]:
@@ -126,17 +140,13 @@ def _torch_stream(generator: torch.Generator) -> Stream:
 
 
 def _bits_stream(bits: Any) -> Stream:
-    restore = partial(setattr, bits, "state")
+    restore, name = partial(setattr, bits, "state"), type(bits).__name__
 
-    def seed_pcg(key: int) -> None:  # Several times faster than making a new one.
+    def seed_pcg(key: int) -> None:  # Several times faster than making a new bit generator.
         data = key.to_bytes(8, "little")
-        words = {
-            "state": xxhash.xxh3_128_intdigest(data),
-            "inc": xxhash.xxh3_128_intdigest(data, 1) | 1,
-        }
-        restore(
-            {"bit_generator": type(bits).__name__, "state": words, "has_uint32": 0, "uinteger": 0}
-        )
+        state, increment = (xxhash.xxh3_128_intdigest(data, salt) for salt in (0, 1))
+        words = {"state": state, "inc": increment | 1}
+        restore({"bit_generator": name, "state": words, "has_uint32": 0, "uinteger": 0})
 
     seed: Callable[[int], Any] = seed_pcg
     if isinstance(bits, np.random.MT19937):
@@ -160,10 +170,8 @@ def _legacy_stream(generator: Any) -> Stream:
 
 def _stream_of(obj: Any) -> Stream | None:
     cls = type(obj)
-    if issubclass(cls, np.random.Generator):
-        return _bits_stream(obj.bit_generator)
-    if issubclass(cls, np.random.BitGenerator):
-        return _bits_stream(obj)
+    if issubclass(cls, (np.random.Generator, np.random.BitGenerator)):
+        return _bits_stream(getattr(obj, "bit_generator", obj))
     if issubclass(cls, np.random.RandomState):
         return _legacy_stream(obj)
     if issubclass(cls, torch.Generator):
@@ -171,8 +179,3 @@ def _stream_of(obj: Any) -> Stream | None:
     if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
         return Stream(obj.seed, obj.getstate, obj.setstate)
     return None
-
-
-def _stored_streams(holders: Mapping[str, Any]) -> dict[str, Stream]:
-    found = find_generators(holders).items()
-    return {path: stream for path, generator in found if (stream := _stream_of(generator))}
