@@ -36,14 +36,14 @@ CHANGES = (
         *_IMPORT,
     ),
     Change(
-        "steps.reporting",
+        "steps.base",
         "A filter on the root logger",
         "Tango prints a dozen frames above an error in a config",
         "When a config is refused under `tango run`",
         "Ends with the process, which is about to exit",
     ),
     Change(
-        "steps.scope",
+        "steps.mixin",
         "Tango's Step._run_with_work_dir",
         "A step that runs inside another must not take the outer one's seeds",
         *_STEP,
@@ -90,7 +90,7 @@ FORK_HOOKS = {
     "loading.seeding": "The child makes a new lock for the global generators",
     "workers.forkserver": "The child neither keeps the fork server alive nor ends it",
     "workers.batch_buffer": "A slot whose batch the child can see is never reused",
-    "workers.wire": "The child closes its copies of sockets, which would hide a peer's death",
+    "workers.message_socket": "The child closes its copies of sockets, which would hide a peer's death",
 }
 """What each module does at a fork, and why. Python cannot remove a hook, so all are for good."""
 
