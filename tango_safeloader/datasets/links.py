@@ -1,4 +1,4 @@
-"""The other files that a dataset's rows come from."""
+"""Every file that a dataset's values come from, so that a step's id can follow them."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -7,43 +7,35 @@ import h5py
 
 from tango_safeloader.datasets.lookup import find_dataset, opened
 from tango_safeloader.handles import lazy
-from tango_safeloader.handles.families.hdf5_sources import source_files
+from tango_safeloader.storage.sources import LINK_PREFIX, find_file, virtual_sources
 
 _MAX_LINKS = 16  # HDF5 follows no more either.
 
 
 def files_behind(path: str, names: Iterable[str]) -> list[str]:
     """The file, and those that its datasets read by links, as virtual sources or as storage."""
-    found = {}
-    for name in names:
-        with opened(lazy(h5py.File, path)) as file:
-            find_dataset(file, name, path)
-        found.update(dict.fromkeys(_behind(os.path.abspath(path), name, set())))
-    return list(found) or [os.path.abspath(path)]
-
-
-def _behind(path: str, name: str, seen: set[tuple[str, str]]) -> list[str]:
-    if (path, name) in seen:
-        return []
-    seen.add((path, name))
+    path, found = os.path.abspath(path), []
     with opened(lazy(h5py.File, path)) as file:
-        dataset = file.get(name)
-        if not isinstance(dataset, h5py.Dataset):  # A virtual dataset fills in for such a source.
-            return [path]
-        home = os.path.abspath(dataset.file.filename) if dataset.file != file else path
-        found = [path, *_linked_files(file, name), home]
-        prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or "")
-        stored = (os.path.join(prefix, entry[0]) for entry in dataset.external or ())
-        found += map(os.path.abspath, filter(os.path.exists, stored))
-        sources = []
-        if dataset.is_virtual:
-            others = source_files(dataset)
-            for source in dataset.virtual_sources():
-                base = os.path.basename(source.file_name)
-                matches = [other for other in others if os.path.basename(other) == base]
-                sources += [(at, source.dset_name) for at in ([home] if base == "." else matches)]
-    for source_path, source_name in sources:
-        found += _behind(source_path, source_name, seen)
+        for name in names:
+            find_dataset(file, name, path)
+            found += _behind(file, path, name, set())
+    return list(dict.fromkeys(found)) or [path]
+
+
+def _behind(file: h5py.File, path: str, name: str, seen: set[tuple[str, str]]) -> list[str]:
+    seen.add((path, name))
+    dataset = file.get(name)
+    if not isinstance(dataset, h5py.Dataset):  # A source without it fails when it is read.
+        return [path]
+    home = os.path.abspath(dataset.file.filename) if dataset.file != file else path
+    found = [path, *_linked_files(file, name), home]
+    prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or "")
+    stored = (os.path.join(prefix, entry[0]) for entry in dataset.external or ())
+    found += map(os.path.abspath, filter(os.path.exists, stored))
+    for _, source_path, source_name in virtual_sources(dataset) if dataset.is_virtual else ():
+        if source_path and (source_path, source_name) not in seen:
+            with opened(lazy(h5py.File, source_path)) as source:
+                found += _behind(source, source_path, source_name, seen)
     return found
 
 
@@ -55,9 +47,9 @@ def _linked_files(group: h5py.Group, name: str, depth: int = 0) -> Iterator[str]
         if isinstance(link, h5py.SoftLink) and depth < _MAX_LINKS:
             yield from _linked_files(group, link.path, depth + 1)
         elif isinstance(link, h5py.ExternalLink) and depth < _MAX_LINKS:
-            beside = os.path.join(os.path.dirname(group.file.filename), link.filename)
-            if target := next(filter(os.path.isfile, (beside, link.filename)), None):
-                yield os.path.abspath(target)
+            target = find_file(link.filename, group.file.filename, LINK_PREFIX)
+            if target:
+                yield target
                 with opened(lazy(h5py.File, target)) as file:
                     yield from _linked_files(file, link.path, depth + 1)
         group = group[part]

@@ -10,13 +10,16 @@ import xxhash
 from tango.common.tqdm import Tqdm
 
 _BLOCK = 1 << 22
+_TICK_NS = 2 * 10**7  # The longest step of a file's times, unless they are whole seconds.
 
 
 def content_digests(paths: list[str]) -> list[str]:
-    """Each file is read only if its path, size or modification time is new."""
+    """Each file is read only if it may have changed since its digest was remembered."""
     stats = {path: os.stat(path) for path in paths}
     digests = {path: _recall(path, stat) for path, stat in stats.items()}
     if unread := [path for path, digest in digests.items() if not digest]:
+        if not all(_settled(stats[path], time.time_ns()) for path in unread):
+            time.sleep(_TICK_NS / 1e9)  # So that a file which was just written is hashed only once.
         total = sum(stats[path].st_size for path in unread)
         with Tqdm.tqdm(total=total, desc="Hashing HDF5 files", unit="B", unit_scale=True) as bar:
             for path in unread:
@@ -32,17 +35,21 @@ def content_digests(paths: list[str]) -> list[str]:
 
 
 def stat_digest(path: str) -> str:
-    return f"{path} {_version(os.stat(path))}"
+    stat = os.stat(path)
+    return f"{path} {stat.st_size} {stat.st_mtime_ns}"
 
 
 def _version(stat: os.stat_result) -> str:
-    return f"{stat.st_size} {stat.st_mtime_ns}"
+    """Tools restore a file's modification time, but none can set the time of its last change."""
+    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
 
 
 def _settled(stat: os.stat_result, now_ns: int) -> bool:
-    """Whether a later write is sure to change the file's time, however coarse its clock."""
-    tick = 2 * 10**9 if stat.st_mtime_ns % 10**9 == 0 else 2 * 10**7
-    return abs(now_ns - stat.st_mtime_ns) > tick
+    """Whether a later write is sure to change the file's times, however coarse their clock."""
+    return all(
+        abs(now_ns - time_ns) > (2 * 10**9 if time_ns % 10**9 == 0 else _TICK_NS)
+        for time_ns in (stat.st_mtime_ns, stat.st_ctime_ns)
+    )
 
 
 def _record(path: str) -> Path:

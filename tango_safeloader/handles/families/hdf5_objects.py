@@ -1,12 +1,13 @@
 """Everything that h5py hands out. Views such as ``astype`` hold one of these, so need no entry."""
 
 import io
+import os
 from dataclasses import replace
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5i, h5p, h5s, h5t
+from h5py import h5d, h5g, h5i, h5p, h5s, h5t
 
 from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles.families import hdf5_files
@@ -17,12 +18,13 @@ from tango_safeloader.handles.families.hdf5_proxies import (
     ObjectProxy,
     kind_name,
 )
-from tango_safeloader.handles.families.hdf5_sources import check_sources
 from tango_safeloader.handles.proxy import proxy_for, unwrap
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.storage.sources import VIRTUAL_PREFIX, require_sources
 
 _H5PY_ATTRIBUTES = {"_id", "_libver", "_dxpl", "_dcpl", "_readonly", "_cache_props", "_filters"}
+_H5PY_ATTRIBUTES |= {"_stored", "_stored_name"}  # storage/ adds these in workers.
 _REFERENCE_TYPES = {
     "object": (h5py.ref_dtype, h5t.STD_REF_OBJ),
     "region": (h5py.regionref_dtype, h5t.STD_REF_DSETREG),
@@ -48,14 +50,40 @@ def _describe(obj: Any) -> Recipe:
 
 def _describe_member(obj: Any) -> Recipe:
     file, name = h5py.File(obj.id), obj.name
-    if name is None or file.get(name) != obj:
-        raise Refusal("It has no name in its file.", "WorkerChannel it first: file['name'] = obj")
+    if name is None or not _is_named(file, name, obj):
+        raise Refusal("It has no name in its file.", "Link it first: file['name'] = obj")
     options: dict[str, Any] = {"name": name if isinstance(name, str) else list(name)}
     if isinstance(obj, h5py.Dataset) and obj.chunks:
         cache = obj.id.get_access_plist().get_chunk_cache()
         if cache != file.id.get_access_plist().get_cache()[1:]:
             options["chunk_cache"] = cache
+    if isinstance(obj, h5py.Dataset):
+        options |= _prefixes(obj)
     return Recipe(kind_name(obj), options, parts=(hdf5_files.proxy_of(file),))
+
+
+def _is_named(file: h5py.File, name: str | bytes, obj: Any) -> bool:
+    """Compared by address, as HDF5 will not open a dataset twice with different prefixes."""
+    try:
+        named = h5g.get_objinfo(file.id, name.encode() if isinstance(name, str) else name)
+    except (KeyError, RuntimeError, ValueError, OSError):
+        return False
+    held = h5g.get_objinfo(obj.id)
+    return (named.fileno, named.objno) == (held.fileno, held.objno)
+
+
+def _prefixes(dataset: h5py.Dataset) -> dict[str, str]:
+    """The folders in which this dataset was told to look for its sources or its raw files."""
+    access, found = dataset.id.get_access_plist(), {}
+    for name, variable, used in (
+        ("virtual_prefix", VIRTUAL_PREFIX, dataset.is_virtual),
+        ("efile_prefix", "HDF5_EXTFILE_PREFIX", dataset.external),
+    ):
+        prefix = os.fsdecode(getattr(access, f"get_{name}")() or "") if used else ""
+        inherited = os.environ.get(variable, "")  # Other processes have the variable too.
+        if prefix and prefix != inherited and not inherited.startswith("${ORIGIN}"):
+            found[name] = os.path.abspath(prefix)
+    return found
 
 
 def _open(recipe: Recipe) -> Any:
@@ -69,15 +97,20 @@ def _open(recipe: Recipe) -> Any:
 def _open_member(recipe: Recipe) -> Any:
     parent, name = unwrap(recipe.parts[0]), recipe.options["name"]
     name = name.encode() if isinstance(name, str) else bytes(name)
+    access = h5p.create(h5p.DATASET_ACCESS)
+    if cache := recipe.options.get("chunk_cache"):
+        access.set_chunk_cache(*cache)
+    for option in recipe.options.keys() & {"virtual_prefix", "efile_prefix"}:
+        getattr(access, f"set_{option}")(os.fsencode(recipe.options[option]))
     try:
-        if cache := recipe.options.get("chunk_cache"):
-            access = h5p.create(h5p.DATASET_ACCESS)
-            access.set_chunk_cache(*cache)
-            return h5py.Dataset(h5d.open(parent.id, name, access), readonly=parent.file.mode == "r")
-        real = h5py.Group.__getitem__(parent, name)
+        if len(recipe.options) > 1:
+            identifier = h5d.open(parent.id, name, access)
+            real = h5py.Dataset(identifier, readonly=parent.file.mode == "r")
+        else:
+            real = h5py.Group.__getitem__(parent, name)
     except KeyError as error:
         raise HandleError(f"{recipe.parts[0]!r} no longer has {name!r}: {error}") from None
-    check_sources(real)
+    require_sources(real)
     return real
 
 
