@@ -1,14 +1,23 @@
-"""What this process may really use of the machine: CPUs, memory and descriptors."""
+"""What this process may really use of the machine: CPUs, memory, descriptors, file systems."""
 
 import math
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+# Each launcher's variables for the number of its processes on this machine, and in the whole job.
+_LAUNCHERS = (
+    ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_SIZE"),
+    ("MPI_LOCALNRANKS", "PMI_SIZE"),
+    ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS"),
+    ("SLURM_NTASKS_PER_NODE", "SLURM_NTASKS"),
+)
+_REMOTE_FILE_SYSTEMS = ("fuse", "nfs", "cifs", "smb", "9p", "virtiofs", "drvfs", "vboxsf", "davfs")
 _UNKNOWN_MEMORY = 4 << 30
 
 
@@ -21,19 +30,22 @@ def rank_and_world_size() -> tuple[int, int]:
 
 def local_ranks() -> int:
     """How many ranks of this job are on this machine. Tango's ``device_count`` puts all here."""
-    counts = filter(None, map(_environment_count, _LOCAL_RANK_COUNTS))
-    return next(counts, rank_and_world_size()[1])
+    tasks, all_tasks = _launched_tasks()
+    stated = _environment_count("LOCAL_WORLD_SIZE")
+    if stated is None:
+        return tasks * max(1, rank_and_world_size()[1] // all_tasks)
+    return max(stated, tasks)
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
     """This rank's share of the CPUs that affinity, cgroups and Slurm allow."""
     total = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
-    machine = [total, *_cpu_quotas(root), _environment_count("SLURM_CPUS_ON_NODE") or total]
+    machine = [total, *_cpu_limits(root), _environment_count("SLURM_CPUS_ON_NODE") or total]
+    # srun and mpirun may bind each task to CPUs of its own. Ranks that a task starts share them.
     task = min(allowed, _environment_count("SLURM_CPUS_PER_TASK") or allowed)
-    # Ranks that srun starts are tasks, each with CPUs of its own. Other ranks share one task's.
-    own_task = (_environment_count("SLURM_NTASKS_PER_NODE") or 1) >= local_ranks()
-    return max(1, min(task if own_task else task // local_ranks(), min(machine) // local_ranks()))
+    ranks = local_ranks()
+    return max(1, min(task // math.ceil(ranks / _launched_tasks()[0]), min(machine) // ranks))
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -43,11 +55,7 @@ def available_memory(root: Path = Path("/")) -> int:
     for folder in _cgroup_folders(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            # Page cache counts as usage, but gives way.
-            held = re.findall(
-                r"^(?:anon|total_rss|(?:total_)?shmem) (\d+)", _read(folder / "memory.stat"), re.M
-            )
-            limits.append(int(limit) - sum(map(int, held)))
+            limits.append(int(limit) - _memory_held(folder))
     return max(0, min(limits))
 
 
@@ -60,17 +68,52 @@ def descriptor_limit() -> int:
     return limit if limit > 0 else sys.maxsize
 
 
+def has_stable_inodes(path: str, root: Path = Path("/")) -> bool:
+    """False on FUSE and network file systems, where an unchanged file may get a new number."""
+    path, found = os.path.realpath(path), ("", "")
+    for line in _read(root / "proc/self/mounts").splitlines():
+        _, escaped, kind, *_ = line.split(" ")
+        mount = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
+        if Path(path).is_relative_to(mount) and len(mount) >= len(found[0]):
+            found = mount, kind
+    return not found[1].startswith(_REMOTE_FILE_SYSTEMS)
+
+
+def _launched_tasks() -> tuple[int, int]:
+    """How many processes srun or mpirun started on this machine, and in all."""
+    for here, everywhere in _LAUNCHERS:
+        if tasks := _environment_count(here):
+            return tasks, _environment_count(everywhere) or max(tasks, rank_and_world_size()[1])
+    return 1, 1
+
+
 def _environment_count(name: str) -> int | None:
-    match = re.match(r"\d+", os.environ.get(name, ""))  # Slurm writes "4(x2)".
-    return int(match[0]) if match else None
+    """Slurm may give one for each node: "4(x2),3" is 4 on the first two, and 3 on the third."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(name, ""))
+    counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    node = os.environ.get("SLURM_NODEID", "")
+    return counts[min(int(node) if node.isdigit() else 0, len(counts) - 1)] if counts else None
 
 
-def _cpu_quotas(root: Path) -> Iterator[int]:
+def _cpu_limits(root: Path) -> Iterator[int]:
     for folder in _cgroup_folders(root, "cpu"):
         names = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
         quota = _read(folder / "cpu.max").split() or [_read(folder / name) for name in names]
         if all(value.isdigit() for value in quota):
             yield math.ceil(int(quota[0]) / int(quota[1]))
+    for folder in _cgroup_folders(root, "cpuset"):
+        listed = _read(folder / "cpuset.cpus.effective") or _read(folder / "cpuset.effective_cpus")
+        if spans := re.findall(r"(\d+)(?:-(\d+))?", listed):
+            yield sum(int(last or first) - int(first) + 1 for first, last in spans)
+
+
+def _memory_held(cgroup: Path) -> int:
+    """The bytes that cannot be reclaimed. Cached files can; shared memory, though cache, cannot."""
+    lines = re.findall(r"^(?:total_)?(\w+) (\d+)", _read(cgroup / "memory.stat"), re.M)
+    stat = Counter({name: int(size) for name, size in lines})  # Version 1 lists its totals last.
+    # Older kernels list no shmem. It is then the part of the cache that is not on the file lists.
+    shared = stat.get("shmem", max(0, stat["cache"] - stat["active_file"] - stat["inactive_file"]))
+    return stat["anon"] + stat["rss"] + shared
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tango_safeloader.machine import available_memory, usable_cpus
+from tango_safeloader.machine import available_memory, has_stable_inodes, usable_cpus
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two CPUs"
@@ -72,3 +72,59 @@ def test_memory_is_what_the_container_has_left(tmp_path):
         "sys/fs/cgroup/memory.stat": "anon 900\nfile 3000\nshmem 100",
     }
     assert available_memory(machine(tmp_path, limit)) == 4000
+
+
+@pytest.mark.parametrize(
+    "stat",
+    [
+        "rss 1\nshmem 1\ncache 1\ntotal_cache 3100\ntotal_rss 900\ntotal_shmem 100",
+        "total_cache 3100\ntotal_rss 900\ntotal_inactive_file 1000\ntotal_active_file 2000",
+    ],
+)
+def test_shared_memory_counts_once_under_cgroup_version_1(tmp_path, stat):
+    files = {
+        "proc/meminfo": "MemAvailable:   1000 kB",
+        "proc/self/cgroup": "4:memory:/",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000",
+        "sys/fs/cgroup/memory/memory.stat": stat,
+    }
+    assert available_memory(machine(tmp_path, files)) == 4000
+
+
+def srun(tasks, **more):
+    return {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_CPUS_ON_NODE": 48, **more}
+
+
+@pytest.mark.parametrize(
+    ("variables", "bound_to", "cpuset", "expected"),
+    [
+        (srun("4", SLURM_CPUS_PER_TASK=12), 12, "", 12),
+        (srun("4", SLURM_CPUS_PER_TASK=6), 48, "", 6),
+        (srun("4(x2),3", SLURM_NODEID=1), 48, "", 12),
+        (srun("4(x2),3", SLURM_NODEID=2), 48, "", 16),
+        (srun("1(x2)", SLURM_CPUS_PER_TASK=24, LOCAL_WORLD_SIZE=4), 24, "", 6),
+        (srun("4", SLURM_CPUS_PER_TASK=12, LOCAL_WORLD_SIZE=4), 12, "", 12),
+        ({"SLURM_TASKS_PER_NODE": 4, "SLURM_CPUS_ON_NODE": 48}, 48, "", 48),  # sbatch alone.
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": 4}, 16, "", 16),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": 4}, 32, "", 16),  # Bound to a socket.
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": 4}, 64, "", 16),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": 4}, 12, "0-7,32-34,40", 3),
+        ({"MPI_LOCALNRANKS": 8}, 8, "", 8),
+    ],
+)
+def test_a_launcher_on_a_machine_of_64_cpus(
+    tmp_path, monkeypatch, variables, bound_to, cpuset, expected
+):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(bound_to))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    files = {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpuset.cpus.effective": cpuset}
+    assert usable_cpus(machine(tmp_path, files)) == expected
+
+
+def test_the_nearest_mount_says_whether_inodes_are_stable(tmp_path):
+    mounts = "a / ext4 rw 0 0\nb /my\\040data fuse.sshfs rw 0 0\nc /my\\040data/local xfs rw 0 0"
+    root = machine(tmp_path, {"proc/self/mounts": mounts})
+    paths = ["/my data/a.h5", "/my data/local/a.h5", "/my database"]
+    assert [has_stable_inodes(path, root) for path in paths] == [False, True, True]
