@@ -41,9 +41,12 @@ def format_problems(problems: Sequence[Problem]) -> str:
             shown.extend((problem, "") for problem in group)
     width = min(60, max((len(problem.path) for problem, _ in shown), default=0))
     return "\n".join(
-        f"  {problem.path:<{width}}    {problem.type_name}{more}\n"
-        + f"      {problem.reason} {problem.fix}".rstrip()
+        printable(line, one_line=True).rstrip()
         for problem, more in shown
+        for line in (
+            f"  {problem.path:<{width}}    {problem.type_name}{more}",
+            f"      {problem.reason} {problem.fix}",
+        )
     )
 
 
@@ -56,7 +59,7 @@ def did_you_mean(name: object, choices: Iterable[str]) -> str:
 def explain(error: Exception) -> str:
     """An error's text, after its class unless it was written for users: a KeyError's is a key."""
     complete = isinstance(error, ConfigurationError)
-    return str(error) if complete else f"{type(error).__name__}: {error}"
+    return printable(error if complete else f"{type(error).__name__}: {error}")
 
 
 class SafeLoaderError(ConfigurationError):
@@ -103,6 +106,16 @@ class OpenForWriting(Refusal):
 
 class ReadOnlyError(PermissionError):
     """Something tried to write through a proxy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class SampleError(RuntimeError):
+    """Too many samples failed, or a worker gave another sample than the main process."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class WorkerError(RuntimeError):

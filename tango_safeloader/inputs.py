@@ -2,11 +2,12 @@
 
 import math
 import numbers
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any, TypeVar
 
-from tango_safeloader.errors import InputError, did_you_mean
+from tango_safeloader.errors import InputError, MissingFileError, did_you_mean
 
 T = TypeVar("T")
 
@@ -46,6 +47,15 @@ def refuse_unknown(given: Any, known: Any, what: str = "key") -> None:
         if key not in known:
             hint = did_you_mean(key, known) or f" The choices are {', '.join(sorted(known))}."
             raise InputError(f"unknown {what} {key!r}.{hint}")
+
+
+def refuse_url(path: Any) -> None:
+    """A URL would otherwise be taken for a relative path, and be reported as a missing file."""
+    if isinstance(path, str) and re.match(r"[A-Za-z][\w+.:-]+://", path):
+        raise MissingFileError(
+            f"{path} is a URL, and only local files are read. Download it first, as with "
+            "cached_path(url), or give h5py.File an open file object, such as fsspec's."
+        )
 
 
 @contextmanager

@@ -7,6 +7,7 @@ or ``at_fork``. A test fails if a module that is not listed uses either, or gets
 import os
 import threading
 from collections.abc import Callable
+from operator import delitem, setitem
 from typing import Any, NamedTuple
 
 
@@ -90,7 +91,7 @@ FORK_HOOKS = {
     "loading.seeding": "The child makes a new lock for the global generators",
     "workers.forkserver": "The child neither keeps the fork server alive nor ends it",
     "workers.batch_buffer": "A slot whose batch the child can see is never reused",
-    "workers.message_socket": "The child closes its copies of sockets, which would hide a peer's death",
+    "workers.message_socket": "The child closes its sockets, which would hide a peer's death",
 }
 """What each module does at a fork, and why. Python cannot remove a hook, so all are for good."""
 
@@ -100,6 +101,8 @@ at_fork = getattr(os, "register_at_fork", lambda **hooks: None)  # Windows never
 class Patch:
     """Replaces an attribute, or a dict's entry, with ``replace(the present value)``.
 
+    Where the owner does not define it, the present value is the inherited one, or ``None``.
+
     It holds from the first ``apply()`` to the matching ``undo()``, or for a ``with`` block. If
     someone has put their own value there meanwhile, that stays. Theirs may go on calling ours, so a
     replacement must be harmless when it is not ``active``.
@@ -108,32 +111,36 @@ class Patch:
     def __init__(self, owner: Any, name: Any, replace: Callable[[Any], Any]) -> None:
         self._values = owner if isinstance(owner, dict) else vars(owner)
         self._owner, self._name, self._replace = owner, name, replace
-        self._original = self._ours = None
+        self._original = self._ours = _ABSENT
         self.active = 0
 
     def apply(self) -> None:
         with _lock:
             if not self.active:
-                self._original = self._values[self._name]
-                self._ours = self._replace(self._original)
+                self._original = present = self._values.get(self._name, _ABSENT)
+                if present is _ABSENT:
+                    present = getattr(self._owner, str(self._name), None)
+                self._ours = self._replace(present)
                 self._set(self._ours)
             self.active += 1
 
     def undo(self, *_: Any) -> None:
         with _lock:
             self.active -= 1
-            if not self.active and self._values.get(self._name) is self._ours:
+            if not self.active and self._values.get(self._name, _ABSENT) is self._ours:
                 self._set(self._original)
 
     __enter__, __exit__ = apply, undo
 
     def _set(self, value: Any) -> None:
-        if self._owner is self._values:
-            self._owner[self._name] = value
+        put, remove = (setitem, delitem) if self._owner is self._values else (setattr, delattr)
+        if value is _ABSENT:
+            remove(self._owner, self._name)
         else:
-            setattr(self._owner, self._name, value)
+            put(self._owner, self._name, value)
 
 
+_ABSENT = object()
 _lock = threading.RLock()
 
 # Another thread may hold the lock at a fork, and would never release it in the child.

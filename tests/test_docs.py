@@ -15,6 +15,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
+def has_own_configs(page):
+    """Those of layouts.md need other files, which tests/datasets makes for them."""
+    return page.name != "layouts.md" and blocks(page, "jsonnet")
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples(project, page):
     """One process for each page, with a new folder and new globals for each example."""
@@ -23,7 +28,7 @@ def test_python_examples(project, page):
     assert project.script("run_examples.py", listing).count("example ran") == len(examples)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "jsonnet")], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if has_own_configs(p)], ids=lambda p: p.name)
 def test_config_examples(project, page):
     """They run on the reader's own scans.h5, which must come to no harm."""
     with h5py.File(project.folder / "scans.h5", "w") as file:

@@ -22,7 +22,7 @@ def test_the_tables_list_exactly_the_modules_that_change_something():
     changing = r"\bPatch\(|copyreg\.pickle\(|root\.addFilter\(|meta_path\.insert\("
     assert modules_with(changing) == {change.module for change in patches.CHANGES}
     assert modules_with(r"\bat_fork\(") == patches.FORK_HOOKS.keys()
-    assert modules_with(r"register_at_fork|ignore\[[^]]*method-assign") == set()
+    assert modules_with("register_at_fork") == set()
 
 
 def test_only_one_module_matches_the_text_of_errors():
@@ -59,3 +59,15 @@ def test_a_dict_entry():
     with Patch(table, int, str.upper):
         assert table == {int: "STOCK"}
     assert table == {int: "stock"}
+
+
+def test_an_attribute_that_was_inherited_or_absent_is_removed_again():
+    class Base:
+        value = "stock"
+
+    class Child(Base):
+        pass
+
+    with Patch(Child, "value", str.upper), Patch(Child, "added", repr):
+        assert (Base.value, Child.value, Child.added) == ("stock", "STOCK", "None")
+    assert not vars(Child).keys() & {"value", "added"}

@@ -17,6 +17,7 @@ from tango_safeloader.handles.proxy import is_proxy, proxy_for, recipe_of
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.registration import install
 from tango_safeloader.handles.table import Kind, Reach
+from tango_safeloader.inputs import refuse_url
 from tango_safeloader.storage.identity import Stamp
 
 T = TypeVar("T")
@@ -35,6 +36,8 @@ def lazy(opener: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
             "Write lazy(open, path), not lazy(open(path))."
         )
     _refuse_write_mode(opener, args, kwargs)
+    if opener is h5py.File and not kwargs.get("driver"):
+        refuse_url(args[0] if args else kwargs.get("name"))
     for family in (hdf5_files, lmdb_stores):
         if recipe := family.recipe_for_call(opener, args, kwargs):
             return proxy_for(recipe)

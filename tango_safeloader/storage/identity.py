@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from tango_safeloader.machine import has_stable_inodes
 from tango_safeloader.storage.errors import HandleError, Refusal, SafeLoaderWarning
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -61,7 +62,7 @@ class Stamp:
                     f"{self.path} has {now.size:,} bytes, but had {self.size:,} when this result "
                     "was stored. Restore the file, or run the step that stored it again."
                 )
-        elif (now.inode, now.generation) != (self.inode, self.generation):
+        elif not self._is_same_file(now):
             raise HandleError(
                 f"{self.path} was replaced by another file after it was opened. "
                 "Open it again, and keep it in place while it is in use."
@@ -82,12 +83,18 @@ class Stamp:
             )
         return now
 
+    def _is_same_file(self, now: "Stamp") -> bool:
+        if (now.inode, now.generation) == (self.inode, self.generation):
+            return True
+        alike = (now.size, now.mtime_ns) == (self.size, self.mtime_ns)
+        return alike and not has_stable_inodes(self.path)
+
     def stored(self) -> "Stamp":
         """The form of a live stamp that goes into caches and step ids."""
         stamp = replace(self, inode=None, generation=None)
         if self.changing and self.hdf5:
             # Closing the file will move its time, so its content identifies it instead.
-            digest = _hdf5_digest(self.path, self.size, self.mtime_ns)
+            digest = _hdf5_digest(self.path, self.size, self.mtime_ns, _stat(self.path).st_ctime_ns)
             return replace(stamp, mtime_ns=None, digest=digest)
         return stamp
 
@@ -105,13 +112,18 @@ def path_of(name: Any, descriptor: int | None = None) -> str:
     for path in candidates:
         with suppress(OSError):
             stat = os.stat(path)
-            if descriptor is None or os.path.samestat(stat, os.fstat(descriptor)):
+            if descriptor is None or _is_open_as(path, stat, os.fstat(descriptor)):
                 return path
     shown = f"Its file, {os.fsdecode(name)}," if named else "Its file has no name: it"
     raise Refusal(
         f"{shown} was deleted or replaced while open.",
         "Keep the file at its path for as long as it is in use.",
     )
+
+
+def _is_open_as(path: str, named: os.stat_result, held: os.stat_result) -> bool:
+    alike = (named.st_size, named.st_mtime_ns) == (held.st_size, held.st_mtime_ns)
+    return os.path.samestat(named, held) or (alike and not has_stable_inodes(path))
 
 
 def _stat(path: str) -> os.stat_result:
@@ -135,7 +147,8 @@ def _generation(path: str) -> int | None:
 
 
 @lru_cache(maxsize=256)
-def _hdf5_digest(path: str, size: int, mtime_ns: int) -> str:
+def _hdf5_digest(path: str, size: int, *times_ns: int) -> str:
+    """The times are there only so that a changed file is not found in the cache."""
     digest = xxhash.xxh3_128()
     with open(path, "rb") as file:
         superblock = 0

@@ -6,6 +6,7 @@ import io
 import os
 import stat
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tango_safeloader.errors import OpenForWriting, Refusal
@@ -160,6 +161,8 @@ def _describe_gzip(file: Any) -> Recipe:
         refuse_writer(file.name, "wb", file.closed)
     if file.closed:
         return closed_file()
+    if file.myfileobj is None:
+        _require_start(file, file.fileobj, lambda: type(file)(fileobj=file.fileobj, mode="rb"))
     return reader_recipe("file.gzip", file.fileobj, {"position": file.tell()})
 
 
@@ -170,8 +173,39 @@ def _describe_bz2_or_lzma(file: Any) -> Recipe | None:
         refuse_writer(getattr(file._fp, "name", None), "wb", closed=False)
     # LZMA's format and filters, which it keeps for rewinding.
     settings = {k: v for k, v in file._buffer.raw._decomp_args.items() if v}
+    if not file._closefp:
+        _require_start(file, file._fp, lambda: type(file)(file._fp, **settings))
     options = {**settings, "position": file.tell()}
     return reader_recipe(f"file.{type(file).__module__}", file._fp, options)
+
+
+def _require_start(file: Any, source: Any, reopen: Callable[[], Any]) -> None:
+    """Refuse a decompressor that began in the middle of ``source``: a copy begins at its start.
+
+    None records where it began. So a second one reads from the start, and the two are compared.
+    """
+    inner = file._buffer.raw  # It has decoded `_pos` bytes; `_size` is negative until the end.
+    if not inner._pos and inner._size < 0:
+        same = position_of(source) == 0
+    else:
+        ahead, place = file.peek(1), position_of(source)
+        try:
+            source.seek(0)
+            with reopen() as copy:
+                copy.seek(file.tell())
+                same = copy.read(len(ahead) or 1) == ahead
+                copy.seek(0)
+                copy._buffer.raw.seek(inner._pos)
+                same &= getattr(copy._buffer.raw, "_crc", 0) == getattr(inner, "_crc", 0)  # gzip's.
+        except Exception:  # Each library has its own for data that is not in its format.
+            same = False
+        finally:
+            source.seek(place)
+    if not same:
+        raise Refusal(
+            "It began reading in the middle of its file, and does not tell where.",
+            "Open it and seek in a function, and let each worker call that: lazy(opener, path)",
+        )
 
 
 def _open_compressed(recipe: Recipe) -> Any:

@@ -5,6 +5,7 @@ import gc
 import importlib
 import inspect
 import itertools
+import operator
 import os
 import sys
 import weakref
@@ -28,6 +29,7 @@ _CACHE_OPTIONS = ("rdcc_nslots", "rdcc_nbytes", "rdcc_w0")
 _FILE_HOLDERS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
 _SIGNATURE = inspect.signature(h5py.File)
 _SPLIT_SUFFIXES = ("-m.h5", "-r.h5")
+_ACCESS_LIST_COPIES = 7  # More references than another thread is likely to take meanwhile.
 _LAZY_FIX = "Let each worker open it: self.file = lazy(h5py.File, name, 'r', driver=...)"
 
 # The datasets of one in-memory file must share one copy of it.
@@ -147,16 +149,6 @@ def _close_over_objects() -> None:
                 file.close()
 
 
-def can_follow(file: h5py.File, path: str) -> bool:
-    """Whether HDF5 could open ``path`` on behalf of ``file``, which lends it its settings."""
-    options = {k: v for k, v in _open_options(file).items() if k in ("swmr", "locking")}
-    try:
-        h5py.File(path, "r", **options).close()
-    except OSError:
-        return _identity(path) in _open_here()
-    return True
-
-
 def _open_options(file: h5py.File) -> dict[str, Any]:
     """The settings that matter to a reader, where they differ from HDF5's defaults."""
     access, default = file.id.get_access_plist(), h5p.create(h5p.FILE_ACCESS)
@@ -172,8 +164,7 @@ def _open_options(file: h5py.File) -> dict[str, Any]:
 
 
 def _describe_over_object(file: h5py.File, options: dict[str, Any]) -> Recipe:
-    """h5py keeps only the ``repr`` of the Python file object that it reads, so look for that."""
-    source = _file_objects().get(file.filename)
+    source = _object_read_by(file)
     if source is not None and not hasattr(source, "getbuffer"):
         if type(source).__module__ != "_io":
             inner = recipe_of(source)
@@ -188,16 +179,30 @@ def _describe_over_object(file: h5py.File, options: dict[str, Any]) -> Recipe:
     return _image_recipe(file, options)
 
 
+def _object_read_by(file: h5py.File) -> Any:
+    """The Python file object under ``file``, or ``None``. This infers what h5py does not tell.
+
+    h5py keeps only the object's ``repr``, which others may share. But each copy of the file's
+    access list holds a reference to the object, so its count of references tells which it is.
+    """
+    candidates = _file_objects().get(file.filename, [])
+    before = list(map(sys.getrefcount, candidates))
+    copies = [file.id.get_access_plist() for _ in range(_ACCESS_LIST_COPIES)]
+    gained = list(map(operator.sub, map(sys.getrefcount, candidates), before))
+    return candidates[gained.index(len(copies))] if gained.count(len(copies)) == 1 else None
+
+
 @once_per_pickle
-def _file_objects() -> dict[str, Any]:
+def _file_objects() -> dict[str, list[Any]]:
+    """The open file objects of this process, by the name that h5py would give a file over each."""
     objects = gc.get_objects()
     classes = {cls for cls in set(map(type, objects)) if _is_file_class(cls)}
-    found = {}
+    found: dict[str, list[Any]] = {}
     for obj in objects:
         if type(obj) in classes:
             with suppress(Exception):
                 if not getattr(obj, "closed", False):
-                    found[repr(obj).encode("ascii", "replace").decode()] = obj
+                    found.setdefault(repr(obj).encode("ascii", "replace").decode(), []).append(obj)
     return found
 
 

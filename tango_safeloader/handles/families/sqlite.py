@@ -2,17 +2,18 @@
 
 import gc
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles.process import held_path
-from tango_safeloader.handles.proxy import Proxy, proxy_for, refuse_write, unwrap
+from tango_safeloader.handles.proxy import Proxy, location, proxy_for, refuse_write, unwrap
 from tango_safeloader.handles.recipe import Recipe, bound_for_process
 from tango_safeloader.handles.table import Kind, Reach
 from tango_safeloader.library_errors import is_sqlite_read_only
@@ -53,6 +54,7 @@ class _StatementProxy(Proxy):
         except connection.OperationalError as error:
             if not is_sqlite_read_only(error):
                 raise
+            _require_no_hot_journal(connection, location(self._proxy_slot.recipe))
             if idle:
                 connection.rollback()  # Python began a transaction for the write.
             refuse_write(self, f"{method}({args[0]!r})")
@@ -218,11 +220,37 @@ def _describe_connection(connection: Any) -> Recipe:
     return replace(recipe, parts=(*recipe.parts, attributes), cls=cls)
 
 
+def _file_uri(path: PurePath) -> str:
+    """SQLite accepts no host in a URI, so a Windows share's goes into the path."""
+    return re.sub("^file://(?!/)", "file:////", path.as_uri())
+
+
+def _require_no_hot_journal(connection: Any, where: str) -> None:
+    """A reader cannot undo the half-made changes of a writer that died, so SQLite refuses it."""
+    import sqlite3
+
+    try:
+        with _plain_cursor(connection) as cursor:
+            for _, name, _ in cursor.execute("PRAGMA database_list").fetchall():
+                cursor.execute(f"PRAGMA {_quoted(name)}.schema_version")
+    except sqlite3.OperationalError as error:
+        if is_sqlite_read_only(error):
+            raise _hot_journal_error(where) from None
+
+
+def _hot_journal_error(where: str) -> HandleError:
+    return HandleError(
+        f"A writer of {where} died during a transaction, and left a journal. "
+        "Open the database with sqlite3.connect() and read from it, which undoes its changes."
+    )
+
+
 def _uri(path: str) -> str:
     import sqlite3
 
-    uri = f"{Path(path).as_uri()}?mode=ro"
-    if os.path.exists(f"{path}-wal"):
+    uri = _file_uri(Path(path)) + "?mode=ro"
+    # An immutable database would ignore a log, and a journal of changes that must be undone.
+    if any(os.path.exists(os.path.realpath(path) + suffix) for suffix in ("-wal", "-journal")):
         return uri
     # Even a reader would create the log of a WAL database. Only those cannot open without locks.
     try:
@@ -239,6 +267,7 @@ def _open_connection(recipe: Recipe) -> Any:
     options, (images, converters, attributes) = recipe.options, recipe.parts
     cls: Any = recipe.cls or sqlite3.Connection
     connection = cls.__new__(cls)  # A subclass's __init__ may write, or take other arguments.
+    where = ", ".join(stamp.path for stamp in recipe.files) or "a copy in memory"
     try:
         paths = zip(options["schemas"], recipe.files, strict=True)
         uris = {name: _uri(stamp.path) for name, stamp in paths} | dict.fromkeys(images, ":memory:")
@@ -258,8 +287,10 @@ def _open_connection(recipe: Recipe) -> Any:
             for name, value in {**options["pragmas"], "query_only": 1}.items():
                 cursor.execute(f"PRAGMA {name} = {value:d}")
     except sqlite3.Error as error:
-        where = ", ".join(stamp.path for stamp in recipe.files) or "a copy in memory"
+        if is_sqlite_read_only(error):
+            raise _hot_journal_error(where) from None
         raise HandleError(f"Cannot open {where} as an SQLite database: {error}") from None
+    _require_no_hot_journal(connection, where)
     for name, convert in converters.items():
         sqlite3.converters.setdefault(name, convert)
     for name, value in attributes.items():
