@@ -2,34 +2,6 @@ import json
 
 from harness import ref
 
-STEPS = """
-    import os, h5py, toy
-    from tango import Step
-    from tango.common import FromParams, Lazy
-    from tango.integrations.torch import DataLoader
-    from tango_safeloader import SafeLoaderStep
-    print("noise from an import")
-
-    class Data(toy.Calls, FromParams):
-        def __init__(self, kind: str):
-            file = h5py.File("rows.h5")
-            functions = {"pid": lambda i: os.getpid(), "rows": lambda i: {"x": file["x"][i]}}
-            super().__init__(functions.get(kind, int), parts={"[red]key[/]": file["y"]})
-            if kind == "lost":
-                raise KeyError(kind)
-            if kind == "bad":
-                self.parts["[/]"] = (i for i in ())
-
-    @Step.register("stock")
-    class Stock(Step):
-        def run(self, dataset: Data, loader: Lazy[DataLoader]) -> Data:
-            raise AssertionError("a step ran")
-
-    @Step.register("safe")
-    class Safe(SafeLoaderStep, Stock):
-        pass
-"""
-
 
 def step(type, kind, loader=(), **keys):
     dataset = {"kind": kind} if isinstance(kind, str) else kind
@@ -41,7 +13,7 @@ def command(project, *arguments, **options):
 
 
 def test_check_reports_every_step_and_exits_with_1(project, rows_file):
-    project.write("steps.py", STEPS)
+    project.add("steps.py")
     config = project.config(
         good=step("safe", "rows", num_workers=2),
         bad=step("safe", "bad", {"num_workers": 3}),

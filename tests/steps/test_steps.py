@@ -305,38 +305,8 @@ def test_an_iterator_is_judged_by_its_items_since_only_they_are_cached(tmp_path)
 
 
 def test_a_graph_built_in_python_keeps_its_keys_under_the_multicore_executor(project):
-    project.write(
-        "steps.py",
-        """
-        import toy
-        from tango_safeloader import SafeLoaderStep, safeloader_step
-
-        class Count(SafeLoaderStep):
-            def run(self, rows: int) -> list:
-                loader = self.dataloader(toy.Calls(lambda i: i, rows))
-                return [len(list(loader)), loader.prefetch_factor]
-
-        @safeloader_step(bind=True)
-        def count(self, rows: int) -> int:
-            return self.dataloader(range(rows)).num_workers
-        """,
-    )
-    output = project.python(
-        """
-        from steps import Count, count
-        from tango import StepGraph
-        from tango.cli import execute_step_graph, prepare_executor, tango_cli
-        from tango.workspaces import LocalWorkspace
-
-        a = Count(rows=4, num_workers=2, worker_options={"prefetch_factor": 7})
-        b = count(rows=4, num_workers=3)
-        with tango_cli():
-            space = LocalWorkspace("space")
-            executor = prepare_executor(space, include_package=["steps"], parallelism=2)
-            execute_step_graph(StepGraph({"a": a, "b": b}), space, executor)
-        print("results", a.result(space), b.result(space))
-        """
-    )
+    project.add("counting_steps.py")
+    output = project.script("multicore_graph.py")
     assert "results [4, 7] 3" in output
     assert len(project.pids()) == 2
 
@@ -392,18 +362,7 @@ def test_bad_input_within_run_names_the_step(body, message):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the fork server")
 def test_the_fork_server_starts_as_soon_as_a_step_is_known_to_need_it(project):
-    program = """
-        import psutil
-        from tango_safeloader import SafeLoaderStep
-
-        class Idle(SafeLoaderStep):
-            def run(self): ...
-
-        for count in (0, 1):
-            Idle(num_workers=count)
-            print(count, "workers:", len(psutil.Process().children()))
-    """
-    assert project.python(program).splitlines() == ["0 workers: 0", "1 workers: 1"]
+    assert project.script("count_children.py").splitlines() == ["0 workers: 0", "1 workers: 1"]
 
 
 def test_a_bad_count_in_the_environment_is_named(monkeypatch):
@@ -442,36 +401,12 @@ def test_each_built_loader_is_judged_by_its_own_count():
         Two(b=SafeDataLoader(unpicklable(), num_workers=1), **loaders)
 
 
-BAD_STEPS = """
-    import toy
-    from tango import Step
-    from tango.common import FromParams
-    from tango_safeloader import SafeLoaderStep
-
-    class Bad(toy.Calls, FromParams):
-        def __init__(self):
-            super().__init__(int, readers={"[bold]train[/]": [(i for i in ())]})
-
-    @Step.register("first")
-    class First(Step):
-        CACHEABLE = False
-        def run(self) -> Bad:
-            print("first ran")
-            return Bad()
-
-    @Step.register("second")
-    class Second(SafeLoaderStep):
-        def run(self, data: Bad) -> None:
-            list(self.dataloader(data))
-"""
-
-
 @pytest.mark.parametrize(("data", "root"), [({}, "data"), (ref("first"), "dataset")])
 def test_the_message_is_the_last_thing_on_the_screen(project, data, root):
-    project.write("steps.py", BAD_STEPS)
+    project.add("unpicklable_steps.py")
     second = {"type": "second", "data": data, "num_workers": 2}
     config = project.config(first={"type": "first"}, second=second)
-    output = project.tango(config, "-i", "steps", fails=True)
+    output = project.tango(config, "-i", "unpicklable_steps", fails=True)
     assert output.splitlines()[-3:] == [
         'UnpicklableError: step "second" cannot send 1 object to its DataLoader workers.',
         f"  {root}.readers['[bold]train[/]'][0]    generator",

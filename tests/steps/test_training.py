@@ -9,31 +9,10 @@ import pytest
 import torch
 from harness import free_port, ref, wait_until
 
-COMPONENTS = """
-    import os, pathlib, time, toy
-    from tango import Step
-    from tango.common import DatasetDict
-    from tango.integrations.torch import TrainCallback
-
-    @TrainCallback.register("stall")
-    class Stall(TrainCallback):
-        def pre_batch(self, step, epoch, batch):
-            if step == int(os.environ.get("STALL_AT", -1)):
-                pathlib.Path("stalled").touch()
-                time.sleep(600)
-
-    @Step.register("with_lambda")
-    class WithLambda(Step):
-        CACHEABLE = False
-        def run(self, data: DatasetDict) -> DatasetDict:
-            wrap = lambda rows: toy.Calls(lambda index: rows[index], len(rows))
-            return DatasetDict({name: wrap(rows) for name, rows in data.items()})
-"""
-
 
 @pytest.fixture
 def train(project, rows_file):
-    project.write("components.py", COMPONENTS)
+    project.add("components.py")
 
     def command(space, workers, path="rows.h5", **keys):
         data = {
@@ -107,20 +86,6 @@ def test_a_killed_run_resumes_with_another_count_to_the_same_weights(project, tr
 @pytest.mark.skipif(sys.platform == "win32", reason="needs gloo on loopback")
 def test_ranks_get_the_steps_settings_and_split_the_data(project, train):
     model = {"type": "components.Fixed"}
-    project.write(
-        "components.py",
-        COMPONENTS
-        + """
-    import torch
-    from tango.integrations.torch import Model
-    class Fixed(Model):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(3, 2)
-        def forward(self, x, y):
-            return {"loss": torch.nn.functional.cross_entropy(self.layer(x), y)}
-    """,
-    )
     keys = {"model": model, "device_count": 2, "train_epochs": 2}
     output = project.run(*train("one", 1, distributed_port=free_port(), **keys))
     assert "Splitting 32 rows among 2 ranks" in output
@@ -133,33 +98,7 @@ def test_ranks_get_the_steps_settings_and_split_the_data(project, train):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs gloo on loopback")
 def test_two_torchrun_nodes(project):
-    script = project.write(
-        "script.py",
-        """
-        import logging, random, sys, torch, toy
-        from tango_safeloader import BlockShuffleSampler, SafeDataLoader
-
-        logging.basicConfig(level=logging.INFO)
-        torch.distributed.init_process_group("gloo")
-        dataset = toy.Calls(lambda index: (index, random.random()), 11)
-
-        def read(**options):
-            loader = SafeDataLoader(dataset, 3, collate_fn=list, **options)
-            return [[item for batch in loader for item in batch] for _ in range(2)]
-
-        found = {
-            "shuffled": read(shuffle=True, seed=1, num_workers=2),
-            "no workers": read(shuffle=True, seed=1),
-            "in order": read(),
-            "unseeded": read(shuffle=True),
-            "blocks": read(sampler=BlockShuffleSampler(dataset, 1, 3)),
-            "own sampler": read(sampler=range(11)),
-            "auto": SafeDataLoader(dataset, num_workers="auto").num_workers,
-        }
-        torch.save(found, f"rank{torch.distributed.get_rank()}.pt")
-        torch.distributed.destroy_process_group()
-        """,
-    )
+    script = project.add("torchrun_node.py")
     common = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", script)
     nodes = [project.start("torchrun", f"--node-rank={rank}", *common) for rank in range(2)]
     assert "Splitting 11 rows among 2 ranks" in "".join(map(project.finish, nodes))
