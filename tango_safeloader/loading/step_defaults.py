@@ -1,5 +1,6 @@
 """The defaults that a running step gives to the loaders that are made while it runs."""
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ class StepDefaults:
     num_workers: int | str = 0
     worker_options: dict[str, Any] = field(default_factory=dict)
     loaders_seeded: int = 0
+    waited_seconds: float = 0
+    most_workers: int = 0
+    """The largest worker count among the loaders that the step has waited for."""
 
     def next_seed(self) -> int:
         with _lock:
@@ -34,13 +38,17 @@ class StepDefaults:
 
 
 _lock = threading.RLock()
-_in_context: ContextVar[tuple[StepDefaults | None, ...]] = ContextVar("step_defaults", default=())
+_in_context: ContextVar[StepDefaults | None] = ContextVar("step_defaults")
 _running: list[StepDefaults | None] = []
+_STARTED_BY = "_tango_safeloader_step"  # The attribute of a thread that a step started.
 
 
 def current() -> StepDefaults | None:
-    """A thread that a step started inherits no context, so it takes the newest running step."""
-    return next(reversed(_in_context.get() or tuple(_running)), None)
+    """The defaults of the step that is running in this thread, or that started this thread."""
+    if not _running:
+        return None
+    step = _in_context.get(getattr(threading.current_thread(), _STARTED_BY, None))
+    return step if step in _running else None
 
 
 @contextmanager
@@ -49,16 +57,21 @@ def apply_defaults(defaults: StepDefaults | None) -> Iterator[None]:
 
     The context is not made the process's default, where it would reach ``Pool`` as well.
     """
-    token = _in_context.set((defaults,))
-    with _lock:
-        _running.append(defaults)
+    token = _in_context.set(defaults)
+    _running.append(defaults)
     try:
-        with _CONTEXT_PATCH:
+        with _CONTEXT_PATCH, _THREAD_PATCH:
             yield
     finally:
         _in_context.reset(token)
-        with _lock:
-            del _running[len(_running) - 1 - _running[::-1].index(defaults)]
+        _running.remove(defaults)
+
+
+def note_wait(seconds: float, num_workers: int) -> None:
+    """Count time spent waiting for a batch towards the running step's total."""
+    if step := current():
+        step.waited_seconds += seconds
+        step.most_workers = max(step.most_workers, num_workers)
 
 
 def require_length(dataset: Any) -> None:
@@ -84,4 +97,17 @@ def _with_step_context(stock: Any) -> property:
     return property(get, stock.__set__)
 
 
+def _passing_on_the_step(stock: Any) -> Any:
+    """``Thread.start``, which notes the running step: a new thread inherits no context."""
+
+    @functools.wraps(stock)
+    def start(thread: threading.Thread) -> None:
+        if step := current():
+            vars(thread)[_STARTED_BY] = step
+        stock(thread)
+
+    return start
+
+
 _CONTEXT_PATCH = Patch(DataLoader, "multiprocessing_context", _with_step_context)
+_THREAD_PATCH = Patch(threading.Thread, "start", _passing_on_the_step)
