@@ -5,15 +5,18 @@ import io
 import pickle
 import sys
 import types
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from tango.common.det_hash import CustomDetHash
 
 from tango_safeloader.handles import table
 from tango_safeloader.handles.proxy import Proxy, is_proxy, proxy_for, reduction
 from tango_safeloader.handles.recipe import Recipe, bound_for_process
+from tango_safeloader.pickling import arrays, tensors
 from tango_safeloader.pickling.checker import check
 from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
 
@@ -46,7 +49,22 @@ class _Portable(Proxy, CustomDetHash):
 
 
 class _PortablePickler(Pickler):
+    def __init__(self, obj: Any, overlaps: arrays.Overlaps) -> None:
+        self.stream, self._overlaps = io.BytesIO(), overlaps
+        super().__init__(self.stream)
+        self.dump(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented and issubclass(type(obj), (np.ndarray, torch.UntypedStorage)):
+            reduced = self._overlaps.reduce(obj)
+        return reduced
+
     def reduce_torch(self, obj: Any) -> Any:
+        if isinstance(obj, torch.TypedStorage):  # Each tensor makes its own, which torch copies.
+            storage = obj._untyped_storage
+            if self._overlaps.reduce(storage) is not NotImplemented:
+                return tensors.typed_storage, (storage, obj.dtype)
         shared = isinstance(obj, torch.Tensor) and obj.layout is torch.strided and obj.is_shared()
         if shared and bound_for_process() and has_process_reducer(obj):
             return pickle.loads, (bytes(ForkingPickler.dumps(obj)),)
@@ -78,13 +96,11 @@ def _fill_main_class(cls: type, parts: tuple[Any, Any]) -> None:
 
 
 def _dumps(obj: Any) -> bytes:
-    stream = io.BytesIO()
     try:
-        _PortablePickler(stream).dump(obj)
+        return arrays.keeping_views(partial(_PortablePickler, obj)).stream.getvalue()
     except Exception:
         check(obj).raise_if_failed()
         raise
-    return stream.getvalue()
 
 
 def _loads(recipe: Recipe) -> Any:

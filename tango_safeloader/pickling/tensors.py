@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+LARGE = 1 << 16
+"""The size from which a buffer is shared with workers, not copied to each."""
+
 _ANY_MEMORY = ctypes.c_char * (1 << 46)  # One type for all sizes: ctypes keeps each that it makes.
 
 
@@ -26,4 +29,5 @@ def storage_from(buffer: Any) -> torch.UntypedStorage:
 
 
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    """Stored results of ``portable()`` name this function."""
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

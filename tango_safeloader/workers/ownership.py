@@ -1,0 +1,85 @@
+"""Batches that own their values, though they were made with no worker to copy them.
+
+A slice of a memory map is itself a map. It would change when the file does, keep the file open, and
+be read from disk in the training step rather than in the loader.
+"""
+
+import collections
+import copy
+import dataclasses
+import mmap
+import operator
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from tango_safeloader.pickling.arrays import root_of
+from tango_safeloader.pickling.paths import ATOMS
+
+_MAX_DEPTH = 8  # A batch may refer to itself, or to all of a dataset.
+_RECORDS = (types.SimpleNamespace, collections.UserDict, collections.UserList)
+
+
+def owned(batch: Any, stacked: bool = False, depth: int = 0) -> Any:
+    """``batch``, or a copy of it in which each slice of a map is replaced by its values.
+
+    ``stacked`` says that the tensors in its dicts were made by a collator, so need no look.
+    """
+    cls = type(batch)
+    if cls in ATOMS or depth > _MAX_DEPTH:
+        return batch
+    if issubclass(cls, torch.Tensor):
+        return batch if stacked or not _may_be_mapped(batch) else batch.clone()
+    if issubclass(cls, np.ndarray):
+        if not isinstance(root_of(batch), mmap.mmap):
+            return batch
+        return np.array(batch) if cls is np.memmap else batch.copy("K")
+    if cls is memoryview:
+        return (
+            memoryview(np.array(batch)) if isinstance(batch.obj, mmap.mmap | np.memmap) else batch
+        )
+    if issubclass(cls, dict):
+        changed = _changed(dict.items(batch), stacked, depth)
+        return _copy_with(batch, changed, operator.setitem)
+    if issubclass(cls, list | tuple):
+        if set(map(type, batch)) <= ATOMS or not (
+            changed := _changed(enumerate(batch), False, depth)
+        ):
+            return batch
+        if issubclass(cls, list):
+            return _copy_with(batch, changed, operator.setitem)
+        values = [changed.get(index, value) for index, value in enumerate(batch)]
+        return tuple.__new__(cls, values)  # A named tuple's own constructor takes them one by one.
+    if dataclasses.is_dataclass(cls):
+        fields = (
+            (field.name, getattr(batch, field.name, None)) for field in dataclasses.fields(cls)
+        )
+        return _copy_with(batch, _changed(fields, False, depth), object.__setattr__)
+    if issubclass(cls, _RECORDS):
+        return _copy_with(batch, _changed(vars(batch).items(), False, depth), object.__setattr__)
+    return batch
+
+
+def _changed(members: Any, stacked: bool, depth: int) -> dict[Any, Any]:
+    return {key: new for key, old in members if (new := owned(old, stacked, depth + 1)) is not old}
+
+
+def _copy_with(container: Any, changed: dict[Any, Any], assign: Any) -> Any:
+    """The container may be an item that the dataset keeps, so it is not changed in place."""
+    if changed:
+        container = copy.copy(container)
+        for key, value in changed.items():
+            assign(container, key, value)
+    return container
+
+
+def _may_be_mapped(tensor: torch.Tensor) -> bool:
+    """torch tells only that memory is not its own, and finding out whose costs more than a copy."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # It has no storage.
+        return False
+    pinned = torch.cuda.is_initialized() and tensor.is_pinned()
+    return not (tensor.untyped_storage().resizable() or tensor.requires_grad or pinned)
