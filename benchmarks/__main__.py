@@ -9,22 +9,29 @@ from pathlib import Path
 from benchmarks import overheads, reading, report, scaling, startup
 from benchmarks.measure import Effort
 
-BENCHMARKS = {
-    "startup": startup.epochs,
-    "large-array": startup.large_array,
-    "unchanged": reading.unchanged,
-    "transfer": overheads.transfer,
-    "vectors": reading.vectors,
-    "images": reading.images,
-    "gzip-rows": reading.gzip_rows,
-    "gzip-bands": reading.gzip_bands,
-    "gzip-tiles": reading.gzip_tiles,
-    "larger-than-cache": reading.larger_than_cache,
-    "transform": reading.transform,
-    "ten-times": scaling.ten_times,
-    "seed": overheads.seeding,
-    "check": overheads.checking,
+QUESTIONS = {
+    "How much faster is an unchanged h5py dataset?": {"unchanged": reading.unchanged},
+    "How fast does `HDF5Dataset` read rows?": {
+        "vectors": reading.vectors,
+        "images": reading.images,
+        "gzip-rows": reading.gzip_rows,
+        "gzip-bands": reading.gzip_bands,
+        "gzip-tiles": reading.gzip_tiles,
+        "larger-than-cache": reading.larger_than_cache,
+        "transform": reading.transform,
+    },
+    "What does ten times the data cost?": {"ten-times": scaling.ten_times},
+    "How quickly do workers start?": {
+        "startup": startup.epochs,
+        "large-array": startup.large_array,
+    },
+    "What does the loader itself cost?": {
+        "transfer": overheads.transfer,
+        "seed": overheads.seeding,
+        "check": overheads.checking,
+    },
 }
+BENCHMARKS = {name: run for group in QUESTIONS.values() for name, run in group.items()}
 
 
 def main() -> None:
@@ -42,21 +49,23 @@ def main() -> None:
     if options.repeats < 1 or options.seconds <= 0:
         parser.error("--repeats and --seconds must be positive")
     if options.write_docs and options.only:
-        parser.error("--write-docs replaces the whole table, so it cannot go with --only")
+        parser.error("--write-docs replaces every table, so it cannot go with --only")
     if sys.platform != "linux":
         parser.error("the benchmarks need Linux, for fork and /proc")
 
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    effort, rows = Effort(options.repeats, options.seconds), []
-    print(f"{report.machine()}\n\n{report.HEADING}", flush=True)
+    effort, answers = Effort(options.repeats, options.seconds), {}
+    print(report.machine(), flush=True)
     with tempfile.TemporaryDirectory(prefix="tango_safeloader-benchmarks-") as folder:
-        for name in options.only or BENCHMARKS:
-            for row in BENCHMARKS[name](Path(folder), effort):
-                rows.append(row)
-                print(report.line(row), flush=True)
-    print(f"\n{report.summary(rows)}")
+        for question, group in QUESTIONS.items():
+            chosen = [run for name, run in group.items() if name in (options.only or BENCHMARKS)]
+            if chosen:
+                answers[question] = [row for run in chosen for row in run(Path(folder), effort)]
+                print(f"\n{report.answer(question, answers[question])}", flush=True)
+    rows = [row for rows in answers.values() for row in rows]
+    print("", *report.comparisons(rows), report.summary(rows), sep="\n\n")
     if options.write_docs:
-        report.write_docs(rows, " ".join([parser.prog, *sys.argv[1:]]))
+        report.write_docs(answers, " ".join([parser.prog, *sys.argv[1:]]))
 
 
 if __name__ == "__main__":

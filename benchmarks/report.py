@@ -3,7 +3,8 @@
 import platform
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,37 +17,43 @@ from tango_safeloader.machine import usable_cpus
 DOCS = Path(__file__).parents[1] / "docs" / "performance.md"
 _START, _END = "<!-- results: start -->", "<!-- results: end -->"
 _PACKAGES = ("ai2-tango", "torch", "numpy", "h5py", "deflate", "h5pickle", "torchdata", "spdl")
-_COLUMNS = ("Work", "Ours", "Against", "Ratio", "Goal", "Peers", "Limit", "Best")
-
-HEADING = f"| {' | '.join(_COLUMNS)} |\n|{'---|' * len(_COLUMNS)}"
 
 
-def line(row: Row) -> str:
-    ratio, winner = row.ratio(row.ours), row.winner
-    goal = ""
-    if row.goal is not None:
-        wanted = f"at most {row.goal:,g}" if ratio is None else _times(f"{row.goal:,g}")
-        goal = f"{wanted}: {'met' if row.met else '**missed**'}"
-    cells = (
-        f"{row.work} ({row.unit})",
-        _score(row.ours).removeprefix("ours "),
-        _score(row.against),
-        "" if ratio is None else _times(_number(ratio)),
-        goal,
-        "<br>".join(map(_score, row.peers)),
-        _score(row.limit),
-        "" if winner is None else "ours" if winner is row.ours else f"**{winner.name}**",
+def answer(question: str, rows: Sequence[Row]) -> str:
+    """A heading, and the tables of the rows that answer it."""
+    ratios = [
+        (row.work, _score(row.ours, row), _score(row.against, row), _ratio(row), _goal(row))
+        for row in rows
+        if row.against
+    ]
+    amounts = [(row.work, _score(row.ours, row), _goal(row)) for row in rows if not row.against]
+    tables = (
+        _table(("Work", "Ours", "Against", "Ratio", "Goal"), ratios),
+        _table(("Work", "Ours", "Goal"), amounts),
     )
-    return f"| {' | '.join(cells)} |"
+    return "\n\n".join([f"### {question}", *filter(None, tables)])
+
+
+def comparisons(rows: Sequence[Row]) -> list[str]:
+    """Ours beside the best other loader, and beside what no loader can beat."""
+    peers = [(row, row.best(row.peers)) for row in rows if row.peers]
+    limits = [(row, row.limit) for row in rows if row.limit]
+    tables = {
+        "How does it compare with the best other loader?": _table(
+            ("Work", "Best other", "Ratio to it"),
+            [(row.work, _score(peer, row), _ratio(row, peer)) for row, peer in peers],
+        ),
+        "How near is it to the limit?": _table(
+            ("Work", "Limit", "Ratio to it"),
+            [(row.work, _score(limit, row), _ratio(row, limit)) for row, limit in limits],
+        ),
+    }
+    return [f"### {question}\n\n{table}" for question, table in tables.items() if table]
 
 
 def summary(rows: Sequence[Row]) -> str:
-    goals = [row for row in rows if row.met is not None]
-    contests = [row for row in rows if row.winner]
-    return (
-        f"{sum(bool(row.met) for row in goals)} of {len(goals)} goals are met. Another loader is "
-        f"best in {sum(row.winner is not row.ours for row in contests)} of {len(contests)} rows."
-    )
+    goals = [row.met for row in rows if row.met is not None]
+    return f"{sum(goals)} of {len(goals)} goals are met."
 
 
 def machine() -> str:
@@ -59,18 +66,19 @@ def machine() -> str:
     )
 
 
-def write_docs(rows: Sequence[Row], command: str, page: Path = DOCS) -> None:
-    before, rest = page.read_text().split(_START)
-    chart = page.with_suffix(".png")
-    _draw([row for row in rows if row.against and row.contest], chart)
+def write_docs(answers: Mapping[str, Sequence[Row]], command: str) -> None:
+    before, rest = DOCS.read_text().split(_START)
+    rows, chart = [row for rows in answers.values() for row in rows], DOCS.with_suffix(".png")
+    _draw([row for row in rows if row.against and row.contest and row.goal], chart)
     parts = (
         f"From `{command}` on {machine()}",
         summary(rows),
-        f"![The ratios in the table below]({chart.name})",
-        "\n".join([HEADING, *map(line, rows)]),
+        *(answer(question, rows) for question, rows in answers.items()),
+        *comparisons(rows),
+        f"![The ratios above, beside their goals]({chart.name})",
     )
     body = "\n\n".join(parts)
-    page.write_text(f"{before}{_START}\n{body}\n{_END}{rest.split(_END)[1]}")
+    DOCS.write_text(f"{before}{_START}\n{body}\n{_END}{rest.split(_END)[1]}")
 
 
 def _draw(rows: Sequence[Row], path: Path) -> None:
@@ -105,10 +113,28 @@ def _draw(rows: Sequence[Row], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _score(score: Score | None) -> str:
-    if score is None:
+def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = (f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *rows))
+    return "\n".join(lines) if rows else ""
+
+
+def _score(score: Score, row: Row) -> str:
+    name = "" if score is row.ours else score.name
+    label = ", ".join(filter(None, (name, score.setting)))
+    return f"{_number(score.value)} {row.unit}" + (f" ({label})" if label else "")
+
+
+def _ratio(row: Row, other: Score | None = None) -> str:
+    """How many times better ours is than ``other``, or than the row's baseline."""
+    return _times(_number(replace(row, against=other or row.against).ratio(row.ours) or 1))
+
+
+def _goal(row: Row) -> str:
+    if row.goal is None:
         return ""
-    return f"{score.name} {_number(score.value)}" + (f" ({score.setting})" if score.setting else "")
+    wanted = _times(f"{row.goal:,.3g}" if row.goal < 100 else f"{row.goal:,g}")
+    wanted = wanted if row.against else f"at most {row.goal:,g}"
+    return wanted if row.met else f"**{wanted}, missed**"
 
 
 def _number(value: float) -> str:

@@ -44,8 +44,3 @@ class Row:
 
     def best(self, scores: Sequence[Score]) -> Score:
         return (max if self.more_is_better else min)(scores, key=lambda score: score.value)
-
-    @property
-    def winner(self) -> Score | None:
-        rivals = [*self.peers, *([self.against] if self.against and self.contest else [])]
-        return self.best([self.ours, *rivals]) if rivals else None
