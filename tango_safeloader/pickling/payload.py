@@ -26,7 +26,7 @@ from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 from tango_safeloader.errors import Refusal
 from tango_safeloader.handles.families.maps import recipe_for_memory
 from tango_safeloader.handles.proxy import proxy_for
-from tango_safeloader.pickling import tensors
+from tango_safeloader.pickling import arrays, reducers, tensors
 from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
 
 LARGE = 1 << 16
@@ -67,7 +67,8 @@ class Payload:
 
 
 class PayloadPickler(Pickler):
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], overlaps: arrays.Overlaps | None = None) -> None:
+        self.file, self.overlaps = file, overlaps or arrays.Overlaps(to_process=True)
         self.buffers: list[memoryview] = []
         self.attachments: list[Any] = []
         self.classes: list[type] = []
@@ -109,7 +110,13 @@ class PayloadPickler(Pickler):
             return tensors.storage_over, (proxy_for(mapped),)
         return self.attach(obj) if obj.is_shared() else self.reduce_storage(obj)
 
+    def reduce_other(self, obj: Any) -> Any:
+        view = self.overlaps.reduce(obj) if issubclass(type(obj), np.ndarray) else NotImplemented
+        return reducers.reduce(obj, for_worker=True) if view is NotImplemented else view
+
     def reduce_storage(self, storage: torch.UntypedStorage) -> tuple[Any, ...]:
+        if (view := self.overlaps.reduce(storage)) is not NotImplemented:
+            return view
         size = storage.nbytes()
         memory = pickle.PickleBuffer(
             tensors.memory_of(storage, storage.data_ptr(), size) if size else b""
@@ -133,11 +140,14 @@ def attached(index: int) -> Any:
 
 
 def dump(obj: Any) -> Payload:
-    head = io.BytesIO()
-    pickler = PayloadPickler(head)
-    with starting_a_process():
+    def once(overlaps: arrays.Overlaps) -> PayloadPickler:
+        pickler = PayloadPickler(io.BytesIO(), overlaps)
         pickler.dump((obj, pickler.classes))  # The list is complete by the time it is reached.
-    return Payload(head.getvalue(), pickler.buffers, pickler.attachments, pickler.classes)
+        return pickler
+
+    with starting_a_process():
+        pickler = arrays.keeping_views(once, to_process=True)
+    return Payload(pickler.file.getvalue(), pickler.buffers, pickler.attachments, pickler.classes)
 
 
 def load(head: Any, buffers: Sequence[Any], attachments: Sequence[Any]) -> tuple[Any, list[type]]:

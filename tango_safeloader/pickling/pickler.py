@@ -12,6 +12,7 @@ import torch
 
 from tango_safeloader.handles.proxy import recipe_of, reduce_handle, reduction
 from tango_safeloader.handles.recipe import Recipe
+from tango_safeloader.pickling import reducers
 
 PROTOCOL = 5
 
@@ -41,7 +42,10 @@ class Pickler(cloudpickle.Pickler):
         reducer = _PROCESS_REDUCERS.get(cls, reduce_handle)
         if reducer is not reduce_handle and cls not in _BETTER_BY_DEFAULT:
             return self.reduce_for_process(obj)
-        return NotImplemented
+        return self.reduce_other(obj)
+
+    def reduce_other(self, obj: Any) -> Any:
+        return reducers.reduce(obj, for_worker=False)
 
     def reduce_definition(self, obj: Any) -> Any:
         """A class or function: by name if another process can import it, else by value."""
