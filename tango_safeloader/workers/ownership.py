@@ -33,9 +33,8 @@ def owned(batch: Any, stacked: bool = False, depth: int = 0) -> Any:
     if issubclass(cls, torch.Tensor):
         return batch if stacked or not _may_be_mapped(batch) else batch.clone()
     if issubclass(cls, np.ndarray):
-        if not isinstance(root_of(batch), mmap.mmap):
-            return batch
-        return np.array(batch) if cls is np.memmap else batch.copy("K")
+        array = np.asarray(batch) if cls is np.memmap else batch
+        return array.copy("K") if isinstance(root_of(array), mmap.mmap) else array
     if cls is memoryview:
         return (
             memoryview(np.array(batch)) if isinstance(batch.obj, mmap.mmap | np.memmap) else batch
