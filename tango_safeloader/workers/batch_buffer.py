@@ -11,6 +11,7 @@ import signal
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ TRACE_SIGNAL = getattr(signal, "SIGURG", None)
 _TRACE_START, _SLOTS_START = 64, 1 << 16
 _SLOT_HEADER = padded(1)  # Its first byte is 1 while the slot is in use.
 _MAX_BORROWED = 12  # Each keeps a descriptor and a whole buffer, so further batches are copied.
+_MAX_LOST = 2  # After forks have cost a buffer this many slots, its batches are copied.
 
 _borrowed: dict[int, bool] = {}
 """Batches that still point into shared memory, by id. False if a forked child may also see one,
@@ -34,6 +36,7 @@ class BatchBuffer:
     def __init__(self, segment: Segment | None = None) -> None:
         self._segment = segment or Segment(_SLOTS_START)
         self._memory = memoryview(self._segment.map())
+        self._lost_slots: list[int] = []  # Those that a forked child may see.
         self._slots: list[tuple[int, int]] = []  # Start and capacity. Only the worker knows them.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,12 +78,13 @@ class BatchBuffer:
         return self._memory[start + _SLOT_HEADER : end]
 
     def borrow_view(self, start: int, size: int) -> np.ndarray | None:
-        """The slot's bytes, which release it when dropped. ``None`` if too many are borrowed."""
-        if len(_borrowed) >= _MAX_BORROWED:
+        """The slot's bytes, which release it when dropped. ``None`` if they must be copied."""
+        if len(_borrowed) >= _MAX_BORROWED or len(self._lost_slots) >= _MAX_LOST:
             return None
         memory = np.frombuffer(self.view(start, size), np.uint8)
         _borrowed[id(memory)] = True
-        weakref.finalize(memory, _release_borrowed, id(memory), self._memory, start).atexit = False
+        release = partial(_release_borrowed, id(memory), self._memory, start, self._lost_slots)
+        weakref.finalize(memory, release).atexit = False
         return memory
 
     def release_slot(self, start: int) -> None:
@@ -103,9 +107,11 @@ class BatchBuffer:
         return 0
 
 
-def _release_borrowed(key: int, view: memoryview, start: int) -> None:
+def _release_borrowed(key: int, view: memoryview, start: int, lost: list[int]) -> None:
     if _borrowed.pop(key):
         view[start] = 0
+    else:
+        lost.append(start)
 
 
 # A forked child goes on seeing the borrowed batches after the parent has dropped them.

@@ -6,15 +6,21 @@ at any moment blocks nobody, and its socket closes, which tells the parent at on
 
 import collections
 import copy
+import math
 import os
 import pickle
 import queue
 import selectors
 import signal
 import socket
+import threading
 import time
+from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
+
+from torch._utils import ExceptionWrapper
+from torch.utils.data._utils.pin_memory import _pin_memory_loop
 
 from tango_safeloader.errors import WorkerError
 from tango_safeloader.workers import relay
@@ -23,6 +29,7 @@ from tango_safeloader.workers.message_socket import MessageSocket, Selector, Top
 from tango_safeloader.workers.shared_pickle import SharedPickle
 from tango_safeloader.workers.transfer import Codec
 
+_LONGEST_POLL = 3600.0  # poll() cannot wait for more than 24 days at once.
 _SIGNAL_CAUSES = {
     "SIGKILL": " The usual cause is a lack of memory: try fewer workers or smaller batches.",
     "SIGBUS": " The usual cause is a mapped file that was truncated, or full shared memory.",
@@ -82,6 +89,7 @@ class ResultQueue:
         self.channels: list[WorkerChannel] = []
         self.links = self.channels
         self.failure: BaseException | None = None
+        self._failure_passed_on = False
         self._ready: collections.deque[tuple[WorkerChannel | None, Any]] = collections.deque()
         self._selector = Selector()
         self._wake_reader, self._wake_writer = map(MessageSocket, socket.socketpair())
@@ -92,18 +100,26 @@ class ResultQueue:
         self._selector.register(channel.messages.socket, selectors.EVENT_READ, channel)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if not self._ready:
-            self._wait(timeout if block else 0)
-        channel, message = self._ready.popleft()
-        if channel is None:
-            return message
-        try:
-            return channel.codec.decode(message, channel.batch_buffer)
-        except Exception as error:
-            self.failure = WorkerError(
-                f"A batch from DataLoader worker {channel.worker_id} cannot be unpickled: {error!r}"
-            )
-            raise copy.copy(self.failure) from error
+        while self._ready or self._wait(timeout if block else 0):
+            channel, message = self._ready.popleft()
+            if channel is None:
+                return message
+            try:
+                return channel.codec.decode(message, channel.batch_buffer)
+            except Exception as error:
+                batch = f"A batch from DataLoader worker {channel.worker_id}"
+                self.failure = WorkerError(f"{batch} cannot be unpickled: {error!r}")
+                if not _is_pinning_thread():
+                    raise copy.copy(self.failure) from error
+        # A batch is lost, so every later call fails too. Raising the stored error itself would
+        # give it a traceback, which would keep the loader and its workers alive.
+        assert self.failure is not None
+        if not _is_pinning_thread():
+            raise copy.copy(self.failure)
+        if self._failure_passed_on:  # The thread asks again at once, so let it wait for put().
+            self._read_for(timeout)
+        self._failure_passed_on = True
+        return _FailureForConsumer(self.failure)
 
     def put(self, message: Any) -> None:
         """Only torch's shutdown puts a message here, to wake its pinning thread."""
@@ -123,18 +139,22 @@ class ResultQueue:
         self._wake_reader.close()
         self._wake_writer.close()
 
-    def _wait(self, timeout: float | None) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not self._ready:
-            if self.failure is not None:
-                # A batch is lost, so every later call fails too. Raising the stored error itself
-                # would give it a traceback, which would keep the loader and its workers alive.
-                raise copy.copy(self.failure)
-            seconds = None if deadline is None else deadline - time.monotonic()
-            if not (events := self._selector.select(seconds)):
+    def _wait(self, timeout: float | None) -> bool:
+        """True once a message is ready, and False once there is a failure."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self._ready and self.failure is None:
+            if not self._read_for(deadline - time.monotonic()) and time.monotonic() >= deadline:
                 raise queue.Empty
-            for key, _ in events:
-                self._read(key.data) if key.data else self._wake_reader.receive()
+        return bool(self._ready)
+
+    def _read_for(self, seconds: float | None) -> bool:
+        """Wait for any socket, and read those that are ready. Whether there was one."""
+        events = self._selector.select(
+            _LONGEST_POLL if seconds is None else min(seconds, _LONGEST_POLL)
+        )
+        for key, _ in events:
+            self._read(key.data) if key.data else self._wake_reader.receive()
+        return bool(events)
 
     def _read(self, channel: WorkerChannel) -> None:
         messages = channel.messages.receive()
@@ -152,6 +172,26 @@ class ResultQueue:
                     relay.replay(body, channel.worker_id)
                 except Warning as error:  # The user's warning filter made it an error.
                     self.failure = self.failure or error.with_traceback(None)
+
+
+class _FailureForConsumer:
+    """Takes an error through torch's pinning thread, which would die of it and print it.
+
+    That thread passes on a result unchanged if it holds an ``ExceptionWrapper``. The thread that
+    wants the batch then unpacks it, and gets the error.
+    """
+
+    def __init__(self, failure: BaseException) -> None:
+        self._failure = failure
+
+    def __iter__(self) -> Iterator[Any]:
+        if not _is_pinning_thread():
+            raise copy.copy(self._failure)
+        return iter((None, ExceptionWrapper((type(self._failure), self._failure, None))))
+
+
+def _is_pinning_thread() -> bool:
+    return getattr(threading.current_thread(), "_target", None) is _pin_memory_loop
 
 
 class DoneEvent:

@@ -1,10 +1,12 @@
 """Messages over a socket pair. Sending never blocks, so the two ends cannot deadlock."""
 
 import enum
+import errno
 import selectors
 import socket
 import struct
 import threading
+import time
 import weakref
 from contextlib import suppress
 
@@ -16,6 +18,8 @@ Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 _HEADER = struct.Struct("<BQ")  # A message's topic and length.
 _READ_SIZE = 1 << 16
+_WRITE_SIZE = 1 << 18  # macOS answers ENOBUFS, and sends nothing, if it cannot buffer a write.
+_TRY_AGAIN = {errno.EAGAIN, errno.EWOULDBLOCK, errno.ENOBUFS, errno.ENOMEM}
 
 
 class Topic(enum.IntEnum):
@@ -32,6 +36,7 @@ class MessageSocket:
             _enlarge_buffers(end)
         self.socket = end
         self.close = weakref.finalize(self, end.close)
+        self.close.atexit = False  # torch's pinning thread may still be reading then.
         self._scratch = memoryview(bytearray(_READ_SIZE))
         self._received, self._unsent = bytearray(), bytearray()
         self._lock = threading.RLock()
@@ -51,10 +56,8 @@ class MessageSocket:
         """The messages that one read completes, or ``None`` once the other end has gone."""
         try:
             count = self.socket.recv_into(self._scratch)
-        except BlockingIOError:
-            return []
-        except OSError:
-            return None
+        except OSError as error:
+            return [] if error.errno in _TRY_AGAIN else None
         if not count:
             return None
         received = self._received
@@ -71,11 +74,14 @@ class MessageSocket:
         return messages
 
     def _write(self, data: bytes | bytearray) -> int:
+        """How many of the bytes are done with."""
         try:
-            return self.socket.send(data)
-        except BlockingIOError:
-            return 0
-        except OSError:
+            return self.socket.send(data[:_WRITE_SIZE])
+        except OSError as error:
+            if error.errno in _TRY_AGAIN:
+                return 0
+            with suppress(OSError):  # So that an end which is still there waits no longer.
+                self.socket.shutdown(socket.SHUT_RDWR)
             return len(data)
 
     def _send_rest(self) -> None:
@@ -84,9 +90,11 @@ class MessageSocket:
             while True:
                 selector.select(timeout=1)
                 with self._lock:
-                    del self._unsent[: self._write(self._unsent)]
+                    del self._unsent[: (sent := self._write(self._unsent))]
                     if not self._unsent:
                         return
+                if not sent:  # A socket counts as writable while the system is short of buffers.
+                    time.sleep(0.01)
 
 
 def _enlarge_buffers(end: socket.socket) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -309,3 +310,13 @@ def test_logs_and_warnings_reach_tangos_console_and_the_runs_log(project):
             "careful [worker 1]",
         ):
             assert text.count(expected) == 1, text
+
+
+def test_faults_get_past_the_pinning_thread_at_once_and_a_healthy_exit_is_silent(project):
+    output = project.script("pinning.py", env={"PYTHONWARNINGS": "ignore"})
+    *lines, last = output.splitlines()
+    assert lines[:2] == [f"pinned {list(range(100, 108))}"] * 2, output
+    causes = ["worker 0 .* with code 3"] * 2 + ["cannot be unpickled.*spoiled"] * 2
+    for line, cause in zip(lines[2:], causes, strict=True):
+        assert re.match(f"prompt WorkerError.*{cause}", line), output
+    assert last == "unfinished [100, 100, 100, 100]"
