@@ -22,3 +22,8 @@ def is_lmdb_already_open(error: BaseException) -> bool:
 def is_sqlite_read_only(error: BaseException) -> bool:
     """sqlite3's errors have no code before Python 3.11."""
     return "readonly database" in str(error)
+
+
+def mentions_class(error: BaseException, cls: type) -> bool:
+    """Python names the class of an object that lacks a method or a protocol only in the text."""
+    return cls.__name__ in str(error)

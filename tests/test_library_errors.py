@@ -53,3 +53,8 @@ def test_sqlite_read_only():
         connection.execute("PRAGMA query_only = 1")
         assert library_errors.is_sqlite_read_only(raised(connection.execute, "CREATE TABLE t (n)"))
         assert not library_errors.is_sqlite_read_only(raised(connection.execute, "SELECT n"))
+
+
+def test_python_names_the_class_that_lacks_something():
+    assert library_errors.mentions_class(raised(len, Ellipsis), type(Ellipsis))
+    assert not library_errors.mentions_class(raised(len, 1), type(Ellipsis))
