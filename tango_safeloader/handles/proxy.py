@@ -42,9 +42,12 @@ _FALLBACKS: dict[str, Callable[..., Any]] = {
 class Proxy:
     """Stands for an object that is opened on first use, once in each process."""
 
-    __slots__ = ("__weakref__", "_proxy_kept", "_proxy_slot")
+    __slots__ = ("__weakref__", "_proxy_kept", "_proxy_slot", "_stored")
     _proxy_slot: Slot
     _proxy_kept: dict[Any, Any]
+    """The members that a group's proxy has handed out."""
+    _stored: Any
+    """For HDF5 objects, see ``storage.methods``. It is here since a proxy may change its class."""
     _proxy_class: type | None = None
     _proxy_writers: frozenset[str] = frozenset()
     """The methods of the real class that write."""
@@ -148,7 +151,7 @@ def unwrap(obj: Any) -> Any:
 def proxy_for(recipe: Recipe) -> Any:
     """An unopened proxy for a recipe."""
     slot = slot_for(recipe, tuple(part._proxy_slot for part in recipe.parts if is_proxy(part)))
-    return _proxy_type(recipe.cls or slot.kind.real_class())(slot)
+    return proxy_type(recipe.cls or slot.kind.real_class())(slot)
 
 
 def recipe_of(obj: Any) -> Recipe | None:
@@ -206,12 +209,12 @@ def _real(proxy: Proxy) -> Any:
     real = proxy._proxy_slot.get()
     if proxy._proxy_class is None:  # Only now is it known which protocols it should have.
         cls: type = type(real)
-        vars(object)["__class__"].__set__(proxy, _proxy_type(cls))
+        vars(object)["__class__"].__set__(proxy, proxy_type(cls))
     return real
 
 
 @lru_cache(maxsize=512)
-def _proxy_type(cls: type | None) -> type[Proxy]:
+def proxy_type(cls: type | None) -> type[Proxy]:
     kind = table.kind_of(cls) if cls else None
     base: Any = kind.proxy if kind and kind.proxy else Proxy
     namespace: dict[str, Any] = {"__slots__": (), "_proxy_class": cls}

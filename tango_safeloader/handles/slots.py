@@ -1,18 +1,15 @@
-"""What is open in this process: each recipe is opened once, and open files are bounded."""
+"""The real objects behind proxies. Each recipe is opened once in each process."""
 
 import threading
 import weakref
-from collections import OrderedDict
 from dataclasses import replace
 from typing import Any
 
 from tango_safeloader.handles import table
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.machine import descriptor_limit
 from tango_safeloader.patches import at_fork
-
-_MAX_FILES = 128
-_MAX_MEMBERS = 256  # Each open HDF5 dataset holds a chunk cache.
+from tango_safeloader.storage import open_files
+from tango_safeloader.storage.open_files import file_bound as file_bound
 
 
 class Slot:
@@ -23,7 +20,8 @@ class Slot:
         self.kind = table.named(recipe.kind)
         self.real: Any = None
         self._parents = parents
-        self._members: weakref.WeakSet[Slot] | None = None
+        self._dependents: weakref.WeakSet[open_files.Holder] | None = None
+        self._table_entry: open_files.Entry | None = None
         self._lock = threading.RLock()
 
     def get(self) -> Any:
@@ -41,16 +39,19 @@ class Slot:
 
     def release(self) -> None:
         """Let go of the real object. Not closing it keeps it good for anyone who still holds it."""
-        with _pool_lock:
-            members, self._members = self._members, None
-            self._pool.pop(weakref.ref(self), None)
-        for member in list(members or ()):
-            member.release()
+        with _lock:
+            dependents, self._dependents = list(self._dependents or ()), None
+            self._table_entry = None
+        for dependent in dependents:
+            dependent.release()
         self.real = None
 
-    @property
-    def _pool(self) -> "OrderedDict[weakref.ref[Slot], None]":
-        return _members if self._parents else _files
+    def release_with(self, dependent: open_files.Holder) -> None:
+        """Have something that keeps the real object open let go of it when this slot does."""
+        with _lock:
+            if self._dependents is None:
+                self._dependents = weakref.WeakSet()
+            self._dependents.add(dependent)
 
     def _open(self) -> Any:
         with self._lock:
@@ -65,41 +66,33 @@ class Slot:
         """Hold an object that was opened as the recipe says."""
         self.real = real
         kind = table.kind_of(type(real)) or self.kind
-        bound = _MAX_MEMBERS if self._parents else file_bound()
-        evicted = []
-        with _pool_lock:
+        with _lock:
             _opened.add(self)
-            for parent in self._parents:
-                if parent._members is None:
-                    parent._members = weakref.WeakSet()
-                parent._members.add(self)
-            if kind.evictable:
-                # Oldest first: a file in constant use is reopened rarely, and reads pay nothing.
-                self._pool[weakref.ref(self)] = None
-                while len(self._pool) > bound:
-                    evicted.append(self._pool.popitem(last=False)[0]())
-        for slot in filter(None, evicted):
-            slot.release()
-
-
-def file_bound() -> int:
-    # A file may take two descriptors (one is its memory map), and the program needs its own.
-    return max(4, min(_MAX_FILES, descriptor_limit() // 8))
+        for parent in self._parents:
+            parent.release_with(self)
+        if kind.evictable:
+            bounded = open_files.members if self._parents else open_files.files
+            path = self.recipe.files[0].path if _is_shared(self.recipe) else None
+            self._table_entry = bounded.enter(self, path)
 
 
 def slot_for(recipe: Recipe, parents: tuple[Slot, ...]) -> Slot:
     """A new slot, or the one that an equal recipe of a shared kind has already."""
-    plain = not recipe.parts and all(stamp.size is not None for stamp in recipe.files)
-    if not (plain and recipe.files and table.named(recipe.kind).shared):
+    if not _is_shared(recipe):
         return Slot(recipe, parents)
-    with _pool_lock:
+    with _lock:
         return _shared.setdefault(recipe.encode(live=True), Slot(recipe))
+
+
+def _is_shared(recipe: Recipe) -> bool:
+    plain = not recipe.parts and all(stamp.size is not None for stamp in recipe.files)
+    return bool(plain and recipe.files and table.named(recipe.kind).shared)
 
 
 def _after_fork() -> None:
     """Make a forked child open its own, wherever that loses no state."""
-    global _pool_lock
-    _pool_lock = threading.RLock()
+    global _lock
+    _lock = threading.RLock()
     for slot in list(_opened):
         slot._lock = threading.RLock()
         if slot.kind.shared:
@@ -107,9 +100,7 @@ def _after_fork() -> None:
             slot.release()
 
 
-_pool_lock = threading.RLock()
-_files: "OrderedDict[weakref.ref[Slot], None]" = OrderedDict()
-_members: "OrderedDict[weakref.ref[Slot], None]" = OrderedDict()
+_lock = threading.RLock()
 _shared: "weakref.WeakValueDictionary[Any, Slot]" = weakref.WeakValueDictionary()
 _opened: "weakref.WeakSet[Slot]" = weakref.WeakSet()
 _inherited: list[Any] = []

@@ -1,6 +1,6 @@
 """Undoing HDF5's gzip, shuffle and checksum filters, faster than HDF5 and outside its lock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,8 @@ import deflate
 import h5py
 import numpy as np
 from h5py import h5z
+
+from tango_safeloader.storage.array_layout import Filter, filters_of
 
 _CHECKSUM_BYTES = 4
 _MODULUS = 0xFFFF
@@ -26,10 +28,14 @@ class Pipeline:
     def of(cls, dataset: h5py.Dataset, chunk_bytes: int) -> "Pipeline | None":
         """``None`` if the dataset has a filter that is not known here."""
         properties = dataset.id.get_create_plist()
-        filters = [properties.get_filter(i) for i in range(properties.get_nfilters())]
-        codes = [code for code, *_ in filters]
+        return cls.undoing(filters_of(properties), chunk_bytes)
+
+    @classmethod
+    def undoing(cls, filters: Sequence[Filter], chunk_bytes: int) -> "Pipeline | None":
+        """``None`` if one of the filters is not known here."""
+        codes = [code for code, _ in filters]
         steps: list[tuple[int, Callable[[Any], Any]]] = []
-        for position, (code, _, values, _) in enumerate(filters):
+        for position, (code, values) in enumerate(filters):
             undo: Callable[[Any], Any]
             if code == h5z.FILTER_DEFLATE:
                 # netCDF puts the checksum inside the compressed bytes.

@@ -1,5 +1,6 @@
 """Threads for work that releases the GIL, in a process that has its CPUs to itself."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -7,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from typing import TypeVar
-
-from torch.utils.data import get_worker_info
 
 from tango_safeloader.machine import usable_cpus
 from tango_safeloader.patches import at_fork
@@ -20,10 +19,10 @@ _MIN_TASK_BYTES = 4 << 10  # Passing the GIL around costs more than decoding les
 _MIN_THREAD_BYTES = 128 << 10
 
 
-def for_each(work: Callable[[T], None], tasks: Sequence[T], task_bytes: int) -> None:
+def for_each(work: Callable[[T], object], tasks: Sequence[T], task_bytes: int) -> None:
     """Call ``work`` on every task, on several threads if that pays. None is running on return."""
     count = min(len(tasks), len(tasks) * task_bytes // _MIN_THREAD_BYTES, _thread_count())
-    serial = count < 2 or task_bytes < _MIN_TASK_BYTES or get_worker_info() is not None
+    serial = count < 2 or task_bytes < _MIN_TASK_BYTES or loader_workers()
     # Taken already by another reader, or by the call that this one is a task of.
     if serial or not _busy.acquire(blocking=False):
         for task in tasks:
@@ -51,6 +50,13 @@ def for_each(work: Callable[[T], None], tasks: Sequence[T], task_bytes: int) -> 
         errors = [helper.exception() for helper in helpers if not helper.cancel()]
     if error := next(filter(None, errors), None):
         raise error
+
+
+def loader_workers() -> int:
+    """In a DataLoader's worker, the number of its workers. Elsewhere 0."""
+    data = sys.modules.get("torch.utils.data")  # Never imported here: storage/ needs no torch.
+    worker = data.get_worker_info() if data else None
+    return worker.num_workers if worker else 0
 
 
 @cache

@@ -1,0 +1,287 @@
+"""Reading a chunked dataset: from a selection to blocks, through the cache, into the output.
+
+A *block* is what the cache holds. It is a chunk or, where whole rows are read, a *band*: all the
+chunks that some rows are spread over, put together so that each of those rows is one run of bytes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from tango_safeloader.storage import selections
+from tango_safeloader.storage.array_layout import ArrayLayout
+from tango_safeloader.storage.cache import ChunkCache
+from tango_safeloader.storage.decoding import Decoder, Source
+from tango_safeloader.storage.mapped_file import MappedFile
+from tango_safeloader.storage.selections import Axis, Piece
+from tango_safeloader.storage.threads import for_each
+
+_HDF5_CACHE_BYTES = 1 << 20  # The smallest default of HDF5's own chunk cache.
+_MAX_BAND_BYTES = 256 << 20
+_CLAIMED_BYTES = 16 << 10  # A claim costs as much as decoding a smaller block.
+_LONG_ROW_BYTES = 4 << 10
+_FEW_BLOCKS = 8
+
+
+class Blocks(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    nbytes: int
+    first_tag: int
+    are_bands: bool
+
+
+class ChunkedArray:
+    def __init__(self, name: str, layout: ArrayLayout, mapped: MappedFile) -> None:
+        self.name, self.layout, self.shape, self.dtype = name, layout, layout.shape, layout.dtype
+        self.chunks = layout.chunks
+        self.decoder = decoder = Decoder(name, layout, mapped)
+        self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self._band_rows = decoder.shape[0]
+        self._filtered, self._whole_rows = layout.filtered, layout.whole_rows
+        tag = xxh3_64_intdigest(name.encode(), mapped.version) >> 2
+        size = math.prod(decoder.shape) * self.dtype.itemsize
+        self._chunks = Blocks(decoder.shape, decoder.strides, size, tag, False)
+
+    @cached_property
+    def _bands(self) -> Blocks:
+        if self._chunks.shape[1:] == self.shape[1:]:
+            return self._chunks
+        shape, size = (self._band_rows, *self.shape[1:]), self._band_rows * self._row_bytes
+        tag = self._chunks.first_tag + math.prod(self.decoder.counts)
+        return Blocks(shape, (1,) * len(shape), size, tag, True)
+
+    def read(self, file: Source, selection: Any, cache: ChunkCache | None) -> Any:
+        """What h5py gives for the selection, or ``None`` if h5py had better read it."""
+        if (value := self._read_in_one_band(selection, cache)) is not None:
+            return value
+        if (parsed := selections.parse(selection, self.shape)) is None:
+            return None
+        axes, shape = parsed
+        lengths = tuple(map(len, axes))
+        out = np.empty(shape, self.dtype)
+        raw = np.ndarray(lengths, self.decoder.item, out)
+        if lengths[1:] != self.shape[1:]:
+            done = self._copy(file, self._chunks, axes, raw, cache, or_h5py=True)
+        elif lengths[0] > _FEW_BLOCKS and (type(axes[0]) is not range or self._band_rows < 4):
+            self.read_rows(file, np.asarray(axes[0]), raw, cache)
+            done = True
+        else:
+            done = self._copy(file, self._for_rows(cache), axes, raw, cache, or_h5py=True)
+        return None if not done else out if shape else out[()]
+
+    def read_rows(
+        self, file: Source, rows: np.ndarray, out: np.ndarray, cache: ChunkCache | None
+    ) -> None:
+        """Rows in any order, into a contiguous array whose items have the stored size."""
+        flat = np.ndarray((len(rows), self._row_bytes), np.uint8, out)
+        numbers, within = np.divmod(rows, self._band_rows)
+        blocks = self._for_rows(cache)
+        cache = self._if_useful(cache, blocks)
+        if self._whole_rows and not self._filtered:
+            index = self.decoder.expect(file, len(rows))
+            if index is not None and (offsets := index[numbers, 0]).all():
+                return _gather(self.decoder.memory, offsets + within * self._row_bytes, flat)
+        elif cache and blocks is self._bands:
+            positions = cache.find_all(numbers + blocks.first_tag)
+            if cache.holds(positions[positions.argmax()]):
+                _gather(cache.memory, cache.offset_of(positions) + within * self._row_bytes, flat)
+                if cache.holds(positions[positions.argmin()]):
+                    return None
+                missing = np.flatnonzero(~cache.holds(positions))
+                part = np.empty((len(missing), self._row_bytes), np.uint8)
+                self._decode_rows(file, blocks, rows[missing], part, cache)
+                flat[missing] = part
+                return None
+        return self._decode_rows(file, blocks, rows, flat, cache)
+
+    def _read_in_one_band(self, selection: Any, cache: ChunkCache | None) -> Any:
+        """A short cut to a row, or a window of rows, that needs no decoding. Else ``None``."""
+        kind, length, rows = type(selection), self.shape[0], self._band_rows
+        if kind in selections.INTEGERS and 0 <= selection < length:
+            number, first = divmod(int(selection), rows)
+            shape = self.shape[1:]
+        elif kind is slice and selection.step is None:
+            start, stop, _ = selection.indices(length)
+            number, first = divmod(start, rows)
+            if not 0 < stop - start <= rows - first:
+                return None
+            shape = (stop - start, *self.shape[1:])
+        else:
+            return None
+        first *= self._row_bytes
+        if self._whole_rows and not self._filtered:
+            if (index := self.decoder.index) is None or not (offset := index.item(number, 0)):
+                return None
+            value = np.ndarray(shape, self.dtype, self.decoder.memory, offset + first).copy()
+        else:
+            if not (cache and cache.memory):
+                return None
+            if not (position := cache.find(self._bands.first_tag + number)):
+                return None
+            offset = cache.offset_of(position)
+            value = np.ndarray(shape, self.dtype, cache.memory, offset + first).copy()
+            if not cache.holds(position):
+                return None
+        return value if shape else value[()]
+
+    def _for_rows(self, cache: ChunkCache | None) -> Blocks:
+        """The blocks in which to read whole rows."""
+        bands, chunk_bytes = self._bands, self.decoder.chunk_bytes
+        if not (cache and cache.suits(bands.nbytes) and bands.nbytes <= _MAX_BAND_BYTES):
+            return self._chunks
+        if self._filtered:
+            return bands
+        # A row can be taken from chunks in the map, so a band pays only if it will be used again.
+        fits = self.shape[0] * self._row_bytes <= cache.capacity
+        pays = self._band_rows > 1 and (fits or chunk_bytes <= _HDF5_CACHE_BYTES)
+        return bands if pays else self._chunks
+
+    def _if_useful(self, cache: ChunkCache | None, blocks: Blocks) -> ChunkCache | None:
+        costly = self._filtered or blocks.are_bands
+        return cache if cache and costly and cache.suits(blocks.nbytes) else None
+
+    def _decode_rows(
+        self,
+        file: Source,
+        blocks: Blocks,
+        rows: np.ndarray,
+        out: np.ndarray,
+        cache: ChunkCache | None,
+    ) -> None:
+        if self._band_rows > 1 or not self._whole_rows:
+            raw = np.ndarray((len(rows), *self.shape[1:]), self.decoder.item, out)
+            axes: list[Axis] = [rows, *map(range, self.shape[1:])]
+            if not self._copy(file, blocks, axes, raw, cache, or_h5py=len(rows) == 1):
+                raw[...] = file.select(self.name, slice(rows[0], rows[0] + 1)).view(raw.dtype)
+            return
+        # A chunk is a row: so little work for each that every call counts.
+        numbers = rows.tolist()
+        if len(set(numbers)) < len(numbers):
+            distinct, places = np.unique(rows, return_inverse=True)
+            block = np.empty((len(distinct), self._row_bytes), np.uint8)
+            self._decode_rows(file, blocks, distinct, block, cache)
+            block.take(places, 0, out, "clip")
+            return
+        decoder, size, target = self.decoder, self._row_bytes, out.data.cast("B")
+        decoder.expect(file, len(numbers))
+
+        def decode(place: int) -> None:
+            data = decoder.decoded(file, numbers[place])
+            if data is None:
+                data = decoder.chunk(file, numbers[place]).reshape(-1).view(np.uint8)
+            target[place * size : (place + 1) * size] = data
+
+        for_each(decode, range(len(numbers)), self._parallel_bytes(blocks))
+        if cache:
+            cache.insert((rows + blocks.first_tag).tolist(), out)
+
+    def _copy(
+        self,
+        file: Source,
+        blocks: Blocks,
+        axes: Sequence[Axis],
+        out: np.ndarray,
+        cache: ChunkCache | None,
+        or_h5py: bool = False,
+    ) -> bool:
+        """Copy a selection. With ``or_h5py``, return False instead where h5py would be faster."""
+        cache = self._if_useful(cache, blocks)
+        axes, cell = selections.in_cells(axes, blocks.shape[-1])
+        shape, item = (*blocks.shape[:-1], blocks.shape[-1] // cell), _void(cell * out.itemsize)
+        target = np.ndarray(tuple(map(len, axes)), item, out)
+        pieces = list(selections.split(axes, shape, blocks.strides))
+
+        def decode(piece: Piece) -> np.ndarray:
+            number, in_block, in_output = piece
+            block = (
+                self._band(file, number) if blocks.are_bands else self.decoder.chunk(file, number)
+            )
+            target[in_output] = np.ndarray(shape, item, block)[in_block]
+            return block
+
+        def from_cache(piece: Piece) -> bool:
+            assert cache
+            number, in_block, in_output = piece
+            if not (position := cache.find(blocks.first_tag + number)):
+                return False
+            block = np.ndarray(shape, item, cache.memory, cache.offset_of(position))
+            target[in_output] = block[in_block]
+            return cache.holds(position)
+
+        if cache and not (pieces := [piece for piece in pieces if not from_cache(piece)]):
+            return True
+        index = None if blocks.are_bands else self.decoder.expect(file, len(pieces))
+        if cache:
+            self._fill(cache, blocks, pieces, from_cache, decode)
+        elif or_h5py and self._h5py_is_faster(pieces, index):
+            return False
+        else:
+            for_each(decode, pieces, self._parallel_bytes(blocks))
+        return True
+
+    def _h5py_is_faster(self, pieces: list[Piece], index: np.ndarray | None) -> bool:
+        """For chunks that will not be cached here."""
+        if not self._filtered:
+            return index is None or not all(index.item(piece[0], 0) for piece in pieces)
+        # Its own cache may spare it decoding the chunk that the next row is in.
+        return self.decoder.pipeline is None or (len(pieces) == 1 and self._band_rows > 1)
+
+    def _fill(
+        self,
+        cache: ChunkCache,
+        blocks: Blocks,
+        pieces: list[Piece],
+        from_cache: Callable[[Piece], bool],
+        decode: Callable[[Piece], np.ndarray],
+    ) -> None:
+        """Decode blocks into the cache, leaving to other processes those that they are at."""
+        claims = cache.shared and blocks.nbytes >= _CLAIMED_BYTES
+        contended: list[Piece] = []
+
+        def fetch(piece: Piece, wait: bool = False) -> None:
+            tag = blocks.first_tag + piece[0]
+            claimed = claims and cache.claim(tag, wait=wait)
+            if claims and not (claimed or wait):
+                return contended.append(piece)
+            try:
+                if not (claims and from_cache(piece)):
+                    cache.insert([tag], decode(piece))
+            finally:
+                if claimed:
+                    cache.unclaim(tag)
+
+        for_each(fetch, pieces, self._parallel_bytes(blocks))
+        for piece in contended:
+            fetch(piece, wait=True)
+
+    def _band(self, file: Source, number: int) -> np.ndarray:
+        band, first = np.empty(self._bands.shape, self.decoder.item), number * self._band_rows
+        rows = range(first, min(first + self._band_rows, self.shape[0]))
+        self._copy(file, self._chunks, [rows, *map(range, self.shape[1:])], band, None)
+        return band
+
+    def _parallel_bytes(self, blocks: Blocks) -> int:
+        # h5py holds one lock for all its work, so threads help only with decoding done here.
+        return blocks.nbytes if self._filtered and self.decoder.pipeline else 0
+
+
+@lru_cache(maxsize=256)
+def _void(size: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size))
+
+
+def _gather(memory: Any, offsets: np.ndarray, out: np.ndarray) -> None:
+    """Fill each row of ``out`` with the bytes at its offset."""
+    size = out.shape[1]
+    if size < _LONG_ROW_BYTES:
+        row_at_each_byte = np.ndarray(len(memory) - size + 1, _void(size), memory, 0, (1,))
+        np.ndarray(len(out), row_at_each_byte.dtype, out)[:] = row_at_each_byte[offsets]
+        return
+    source, target, start = memoryview(memory), out.data.cast("B"), 0  # One copy, not numpy's two.
+    for offset in offsets.tolist():
+        target[start : (start := start + size)] = source[offset : offset + size]

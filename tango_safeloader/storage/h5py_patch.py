@@ -1,0 +1,215 @@
+"""In a worker, h5py's own classes read through ``storage``.
+
+``h5py.File(path)`` and lookups give objects of h5py's very classes, but with no HDF5 identifier
+yet. The common ways of reading are replaced, and need none. Any other method is h5py's own, and
+asks for ``_id``, which opens the real thing at that moment.
+"""
+
+import io
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any
+
+import h5py
+from h5py import h5o
+
+from tango_safeloader.patches import Patch
+from tango_safeloader.storage import mapped_file, methods, user_files
+from tango_safeloader.storage.arrays import read
+from tango_safeloader.storage.hdf5_file import locks_files
+from tango_safeloader.storage.mapped_file import UNMAPPED
+from tango_safeloader.storage.methods import Method
+from tango_safeloader.storage.user_files import UserFile
+
+_CACHED_BY_H5PY = ("shape", "dtype")  # So these go on answering once the file is closed.
+
+
+@cache
+def install() -> None:
+    """For the rest of this process's life."""
+    UserFile.stock_init, UserFile.locks = h5py.File.__init__, locks_files(None)
+    stored = _OnFirstUse(_adopt) if user_files.note_open_objects() else None
+    identifier = _OnFirstUse(_identifier)
+    replacements: dict[type, dict[str, Callable[[Any], Any]]] = {
+        h5py.HLObject: {
+            "_stored": lambda _: stored,
+            "_id": lambda _: identifier,
+            "__bool__": _is_open,
+            "attrs": methods.attributes,
+            "file": _file_of,
+        },
+        h5py.File: {
+            "__init__": _open,
+            "__exit__": _leave,
+            "close": _close,
+            "attrs": methods.attributes,
+        },
+        h5py.Group: {
+            "__getitem__": methods.get_member,
+            "get": methods.get_or_default,
+            "__contains__": methods.has_member,
+            "__iter__": methods.member_names,
+            "__len__": methods.member_count,
+        },
+        h5py.Dataset: {
+            "__getattr__": lambda _: _private_part,
+            "__getitem__": _read,
+            "__array__": methods.as_array,
+            **methods.DATASET_FACTS,
+            **{name: partial(_outlasting_close, name) for name in _CACHED_BY_H5PY},
+        },
+        h5py.AttributeManager: {
+            "_stored": lambda _: None,
+            "_id": lambda _: identifier,
+            "__getitem__": methods.get_attribute,
+            "__contains__": methods.has_attribute,
+            "__iter__": methods.attribute_names,
+            "__len__": methods.attribute_count,
+        },
+    }
+    for cls, by_name in replacements.items():
+        for name, replace in by_name.items():
+            Patch(cls, name, partial(_in_the_form_of_stock, replace)).apply()
+
+
+def _in_the_form_of_stock(replace: Callable[[Any], Any], stock: Any) -> Any:
+    if isinstance(stock, property):
+        return stock.getter(replace(stock.fget))
+    return wraps(stock)(replace(stock)) if callable(stock) else replace(stock)
+
+
+class _OnFirstUse:
+    """Gives an attribute to the instances that have none of their own."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    def __get__(self, obj: Any, cls: type | None = None) -> Any:
+        return None if obj is None else self._make(obj)
+
+
+def _adopt(obj: Any) -> methods.Place | None:
+    own = vars(obj)
+    return own.setdefault("_stored", user_files.adopt(own["_id"])) if "_id" in own else None
+
+
+def _identifier(obj: Any) -> Any:
+    if obj._stored is None:
+        raise AttributeError(f"{type(obj).__name__!r} object has no attribute '_id'")
+    file, name, *_ = obj._stored
+    if isinstance(obj, h5py.File):  # Never kept here, as it is another once the file has changed.
+        return _closed_objects()[0].id if file.closed else file.real().id
+    if not isinstance(obj, h5py.Dataset):
+        root = _closed_objects()[1].id if file.closed else None
+        obj._id = h5o.open(file.real().id, name.encode() or b"/") if root is None else root
+    elif file.closed:
+        vars(obj).update(vars(_closed_objects()[3 if "_stored_read" in vars(obj) else 2]))
+    else:
+        real = h5py.Dataset(h5o.open(file.real().id, name.encode()), readonly=True)
+        vars(obj).update(vars(real))
+    return vars(obj)["_id"]
+
+
+def _private_part(dataset: h5py.Dataset, name: str) -> Any:
+    """What ``Dataset.__init__`` sets besides ``_id`` differs from one version to the next."""
+    if name.startswith("_") and not name.startswith("__") and "_id" not in vars(dataset):
+        _identifier(dataset)
+    return object.__getattribute__(dataset, name)
+
+
+@cache
+def _closed_objects() -> tuple[Any, ...]:
+    """A closed file, group, dataset, and dataset that was read. They fail as h5py's would."""
+    image = io.BytesIO()
+    with h5py.File(image, "w") as file:
+        file["x"] = [0]
+    with h5py.File(image, "r") as file:
+        objects = file, file["/"], file["x"], file["x"]
+        objects[3][0]
+    for obj in objects:
+        vars(obj).pop("_stored", None)
+    return objects
+
+
+def _open(stock: Method) -> Method:
+    def __init__(self: Any, name: Any, mode: Any = "r", *args: Any, **options: Any) -> None:
+        if own := self.__dict__:  # A subclass may open the same object again.
+            own.pop("_id", None)
+            own.pop("_stored", None)
+        if mode == "r":
+            if not args and (file := user_files.open_later(name, options)):
+                own["_stored"] = file, "", None, None
+                return
+        elif mapped_file.in_use(name):
+            # HDF5 refuses to write to a file that it is reading, but only if it knows of that.
+            with UserFile.reading(name):
+                return stock(self, name, mode, *args, **options)
+        elif not isinstance(name, io.BytesIO):
+            UserFile.may_have_writers = True
+        stock(self, name, mode, *args, **options)
+
+    return __init__
+
+
+def _close(stock: Method) -> Method:
+    def close(self: Any) -> None:
+        if (place := self._stored) is not None:
+            place[0].close()
+        if place is None or "_id" in self.__dict__:
+            stock(self)
+
+    return close
+
+
+def _leave(stock: Method) -> Method:
+    def __exit__(self: Any, *args: Any) -> None:
+        if (place := self._stored) is None:
+            stock(self, *args)
+        elif not place[0].closed:
+            self.close()
+
+    return __exit__
+
+
+def _is_open(stock: Method) -> Method:
+    def __bool__(self: Any) -> bool:
+        if self._stored is None or "_id" in self.__dict__:
+            return stock(self)
+        return not self._stored[0].closed
+
+    return __bool__
+
+
+def _file_of(stock: Method) -> Method:
+    def file(self: Any) -> h5py.File:
+        if self._stored is None or self._stored[0].closed:
+            return stock(self)
+        twin = object.__new__(h5py.File)
+        twin._stored = self._stored[0], "", None, None
+        return twin
+
+    return file
+
+
+def _read(stock: Method) -> Method:
+    def __getitem__(self: Any, args: Any, new_dtype: Any = None) -> Any:
+        place = self._stored
+        if place is None or new_dtype is not None or place[0].mapped is UNMAPPED:
+            return stock(self, args, new_dtype)
+        self._stored_read = True
+        return read(place[0], place[1], args)
+
+    return __getitem__
+
+
+def _outlasting_close(name: str, stock: Method) -> Method:
+    look, key = methods.DATASET_FACTS[name](stock), f"_stored_{name}"
+
+    def fact(self: Any) -> Any:
+        if (place := self._stored) is None:
+            return stock(self)
+        if not (place[0].closed and key in self.__dict__):
+            self.__dict__[key] = look(self)
+        return self.__dict__[key]
+
+    return fact

@@ -1,0 +1,288 @@
+"""One opening of an HDF5 file, which calls HDF5 only for what no process has found out yet."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from time import perf_counter
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5f, h5g, h5o
+
+from tango_safeloader.storage import catalog, mapped_file, questions
+from tango_safeloader.storage.array_layout import ArrayLayout, describe
+from tango_safeloader.storage.cache import ChunkCache, cache_for
+from tango_safeloader.storage.chunked import ChunkedArray
+from tango_safeloader.storage.errors import HandleError
+from tango_safeloader.storage.mapped_file import NOT_OPEN, UNMAPPED, MappedFile
+from tango_safeloader.storage.through_h5py import ThroughH5py
+
+GROUP, FOREIGN = "group", "foreign"
+OPENS_PLAINLY = "opens", "{}"
+_KINDS = {GROUP: GROUP, FOREIGN: FOREIGN}  # From an unpickled string to the constant itself.
+_OPEN_OBJECTS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR
+_H5PY_ERRORS = (KeyError, OSError, RuntimeError, TypeError, ValueError)
+_UNKNOWN = object()
+
+
+class Records(np.ndarray):
+    """The map of a compound dataset. Unlike numbers, one of its elements is a view."""
+
+
+class HDF5File(ThroughH5py):
+    """A subclass says how h5py opens the file. Names are absolute, and "" is the file itself."""
+
+    enabled = True
+    """False leaves all reading in this process to h5py."""
+    mapped = NOT_OPEN
+    closed = False
+    locks = True
+    """Whether h5py would lock the file against writers."""
+    by_path = True
+    """Whether h5py opens it with the default driver."""
+    group_class: type = h5py.Group
+    dataset_class: type = h5py.Dataset
+    attributes_class: type = h5py.AttributeManager
+    """What ``methods`` hands out for the objects in this file."""
+    _version = 0
+    _fresh: h5f.FileID | None = None
+    _cache: ChunkCache | None = None
+
+    def _open(self) -> h5py.File:
+        """The h5py file, which is opened if need be and then kept."""
+        raise NotImplementedError
+
+    def _is_open(self) -> bool:
+        raise NotImplementedError
+
+    def _drop(self) -> None:
+        """Forget the h5py file, since the file on disk has changed."""
+        raise NotImplementedError
+
+    def _find(self) -> MappedFile:
+        return mapped_file.find(self.path, wait=True)
+
+    def _admit(self) -> bool:
+        """Raise if this version of the file cannot be used. False if only h5py may read it."""
+        raise NotImplementedError
+
+    def check(self) -> MappedFile:
+        """The file as it is now."""
+        return self.mapped if self.mapped.unchanged() else self._reopen()
+
+    def version(self) -> int:
+        """Equal in all processes until the file changes. 0 for a file that only h5py reads."""
+        return self.check().version
+
+    def real(self) -> h5py.File:
+        mapped = self.check()
+        if mapped.version and self.by_path and not self._is_open():
+            identifier = self._open().id
+            if _is_alone(identifier) and mapped.is_at(self.path):
+                self._fresh = identifier
+        return self._open()
+
+    def current(self) -> h5f.FileID:
+        """The file, opened so that HDF5 sees the very version that is mapped.
+
+        HDF5 lets all openings of a file with one driver share what it has read, however long ago.
+        So if the file was open already, it is opened once more with another driver.
+        """
+        mapped = self.mapped
+        if mapped is UNMAPPED:
+            return self._open().id
+        if self._fresh is None and self.by_path and not self._is_open():
+            self.real()
+        if (identifier := self._fresh) is not None and identifier.valid:
+            return identifier
+        if (identifier := mapped.private) is None:
+            with self.naming_errors():
+                identifier = h5py.File(self.path, "r", driver="stdio", locking=False).id
+            if not (_is_alone(identifier) and mapped.is_at(self.path)):
+                mapped.release()
+                raise HandleError(f"{self.path} was changed or replaced while it was being read.")
+            mapped.private = identifier
+        return identifier
+
+    def release(self) -> None:
+        """Let go of the file. Reading opens it again."""
+        self._fresh = None
+        self.drop_datasets()
+        self._leave()
+
+    def __del__(self) -> None:
+        if self.mapped is not NOT_OPEN:
+            self.release()
+
+    def cache(self) -> ChunkCache | None:
+        self._cache = self._cache or cache_for("auto")
+        return self._cache
+
+    def entry(self, name: str) -> Any:
+        """What is at a name.
+
+        That is a view of the map for contiguous values, a ``ChunkedArray``, the ``ArrayLayout`` of
+        a dataset that h5py must read, ``GROUP``, or else ``FOREIGN``: ask h5py about everything.
+        """
+        mapped = self.mapped
+        if perf_counter() > mapped.trusted_until:
+            mapped = self.check()
+        if (entry := mapped.entries.get(name)) is not None:
+            return entry
+        if mapped is UNMAPPED or not self.enabled:
+            return FOREIGN
+        if (memory := mapped.memory) is None:  # Another thread has just let go of it.
+            return self.entry(name)
+        entry, offset = catalog.current().find(mapped.version, name) or self._learn(mapped, name)
+        if offset:
+            view = np.ndarray if entry.dtype.kind != "V" else Records
+            entry = view(entry.shape, entry.dtype, memory, offset)
+        elif type(entry) is str:
+            entry = _KINDS[entry]
+        elif entry.plain:
+            entry = ChunkedArray(name, entry, mapped)
+        mapped_file.make_room(1 if offset or entry is GROUP else 8)
+        mapped.entries[name] = entry
+        return entry
+
+    def remember(self, key: Any, find_out: Callable[[], Any]) -> Any:
+        """What ``find_out`` gives for this version of the file. The caller must not change it."""
+        mapped = self.mapped
+        if (answer := mapped.answers.get(key, _UNKNOWN)) is not _UNKNOWN:
+            return answer
+        if found := catalog.current().find(mapped.version, repr(key)):
+            answer = found[0]
+        else:
+            catalog.current().add(mapped.version, repr(key), answer := find_out())
+        mapped_file.make_room(1 + questions.size_of(answer) // 256)
+        mapped.answers[key] = answer
+        return answer
+
+    def opens_with(self, options: Any) -> bool:
+        """Raise h5py's error unless some process has opened this version with these options."""
+        return self.remember(("opens", repr(options)), lambda: bool(self.real().id))
+
+    def ask(self, question: Callable[..., Any], name: str, *args: Any) -> Any:
+        """The answer to one of the ``questions`` about an object."""
+        if self.entry(name) is FOREIGN:
+            return question(self.real().id, name, *args)
+        key = (question.__name__, name, *args)
+        if (answer := self.mapped.answers.get(key, _UNKNOWN)) is not _UNKNOWN:
+            return answer
+        return self.remember(key, lambda: question(self.current(), name, *args))
+
+    def layout(self, name: str) -> ArrayLayout | None:
+        """``None`` if there is no dataset of that name."""
+        entry = self.entry(name)
+        if isinstance(entry, np.ndarray):
+            return ArrayLayout(entry.shape, entry.dtype, plain=True, offset=self.offset(name))
+        if entry is FOREIGN:
+            return self.layout_by_h5py(name)
+        return None if entry is GROUP else getattr(entry, "layout", entry)
+
+    def offset(self, name: str) -> int | None:
+        """Where a dataset's values are in ``memory()``, if they are plain and contiguous."""
+        if not isinstance(entry := self.entry(name), np.ndarray):
+            return None
+        return _address(entry) - _address(np.ndarray(1, np.uint8, entry.base))
+
+    def memory(self) -> np.ndarray | None:
+        """The whole file as read-only bytes, to be copied from at once."""
+        memory = self.check().memory if self.enabled else None
+        return None if memory is None else np.ndarray(len(memory), np.uint8, memory)
+
+    def derived(self, key: Any, make: Callable[[], Any]) -> Any:
+        """A value that is kept only as long as the map, so it may hold views of that."""
+        answers = self.check().answers
+        if (value := answers.get(key, _UNKNOWN)) is _UNKNOWN:
+            value = make()
+            if self.mapped is not UNMAPPED:
+                mapped_file.make_room()
+                answers[key] = value
+        return value
+
+    def is_group(self, name: str) -> bool:
+        entry = self.entry(name)
+        return isinstance(self.real().get(name), h5py.Group) if entry is FOREIGN else entry is GROUP
+
+    def members(self, name: str) -> tuple[Any, ...]:
+        return self.ask(questions.members, name)
+
+    def attribute(self, name: str, key: str) -> Any:
+        """Raises ``KeyError`` if the object has no such attribute."""
+        answer = self.ask(questions.attribute, name, key)
+        if answer is questions.ABSENT:
+            raise KeyError(key)
+        return self.real()[name].attrs[key] if answer is None else questions.own_copy(answer)
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """HDF5's messages about a damaged file do not say which file it is."""
+        try:
+            yield
+        except HandleError:
+            raise
+        except (OSError, RuntimeError) as error:
+            message = f"Cannot read {self.path}, which may be corrupt. HDF5 says: {error}"
+            raise HandleError(message) from None
+
+    def _root_of(self, name: str) -> h5f.FileID:
+        return self.real().id if self.entry(name) is FOREIGN else self.current()
+
+    def _learn(self, mapped: MappedFile, name: str) -> tuple[Any, int]:
+        root = self.current()
+        found: Any = FOREIGN if name else GROUP
+        offset = 0
+        with suppress(*_H5PY_ERRORS):  # Whoever then asks h5py gets its error.
+            member = h5o.open(root, name.encode())
+            own = member.fileno == root.fileno
+            if own and type(member) is h5g.GroupID:
+                found = GROUP
+            elif own and type(member) is h5d.DatasetID:
+                types = mapped.answers.setdefault("types", {})
+                found, offset = describe(member, mapped, types) or (FOREIGN, 0)
+                if found is not FOREIGN and not offset:  # Its first read will need HDF5.
+                    self.keep(name, member)
+        catalog.current().add(mapped.version, name, found, offset)
+        return found, offset
+
+    def _reopen(self) -> MappedFile:
+        self._leave()
+        mapped = self._find()
+        if self._version not in (0, mapped.version):
+            self.release()
+            self._drop()
+        self.mapped = mapped
+        try:
+            usable = mapped is UNMAPPED or mapped.enter(id(self), self.locks)
+            if not (usable and mapped.version and self._admit()):
+                self.release()
+                self.mapped = UNMAPPED
+                self._open()
+        except BaseException:
+            self.release()
+            raise
+        self._version = self.mapped.version
+        return self.mapped
+
+    def _leave(self) -> None:
+        mapped, self.mapped = self.mapped, NOT_OPEN
+        if mapped.version:
+            mapped.leave(id(self))
+
+
+def locks_files(option: Any) -> bool:
+    """Whether HDF5 locks a file that is opened with ``locking=option``."""
+    setting = os.environ.get("HDF5_USE_FILE_LOCKING")
+    if setting in ("FALSE", "0", "TRUE", "1", "BEST_EFFORT"):
+        return setting not in ("FALSE", "0")
+    return option not in (False, "false")
+
+
+def _is_alone(identifier: h5f.FileID) -> bool:
+    return bool(h5f.get_obj_count(identifier, _OPEN_OBJECTS) == 1)
+
+
+def _address(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]

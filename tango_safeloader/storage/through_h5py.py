@@ -1,0 +1,141 @@
+"""Reading through h5py, with datasets kept open and errors that say where the trouble is."""
+
+import weakref
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5f, h5o
+
+from tango_safeloader.patches import at_fork
+from tango_safeloader.storage import open_files
+from tango_safeloader.storage.array_layout import GIANT_CHUNK_BYTES, ArrayLayout, filters_of
+from tango_safeloader.storage.errors import HandleError, printable
+from tango_safeloader.storage.selections import parse, runs
+from tango_safeloader.storage.sources import require_sources
+
+
+class _KeptDataset:
+    """HDF5's own chunk cache dies with the ``Dataset``, and opening one costs more than a read."""
+
+    def __init__(self, dataset: h5py.Dataset, name: str, kept: dict[str, "_KeptDataset"]) -> None:
+        self.dataset, self._name, self._kept = dataset, name, kept
+        kept[name] = self
+        _all_kept.add(self)
+        self._table_entry = open_files.members.enter(self)
+
+    def release(self) -> None:
+        self._kept.pop(self._name, None)
+
+
+class ThroughH5py:
+    path: str
+    _kept: dict[str, _KeptDataset] | None = None
+
+    def _root_of(self, name: str) -> h5f.FileID:
+        """The opening of the file through which to read that dataset."""
+        raise NotImplementedError
+
+    def dataset(self, name: str) -> h5py.Dataset:
+        if (dataset := self._dataset_if_any(name)) is None:
+            raise HandleError(
+                f"The dataset {name!r} in {self.path} is gone or corrupt. "
+                "Was the file rewritten while it was in use?"
+            )
+        return dataset
+
+    def keep(self, name: str, identifier: h5d.DatasetID, readonly: bool = True) -> h5py.Dataset:
+        if self._kept is None:
+            self._kept = {}
+        return _KeptDataset(h5py.Dataset(identifier, readonly=readonly), name, self._kept).dataset
+
+    def drop_datasets(self) -> None:
+        if self._kept:
+            self._kept.clear()
+
+    def layout_by_h5py(self, name: str) -> ArrayLayout | None:
+        if (dataset := self._dataset_if_any(name)) is None:
+            return None
+        filters = filters_of(dataset.id.get_create_plist())
+        return ArrayLayout(dataset.shape, dataset.dtype, dataset.chunks, filters)
+
+    def select(self, name: str, selection: Any, part: str = "") -> Any:
+        """``dataset[selection]``. An error keeps its class, and calls the selection ``part``."""
+        dataset = self.dataset(name)
+        try:
+            return dataset[selection]
+        except (OSError, RuntimeError) as error:
+            what = f"{part or _describe(selection, dataset)}dataset {name!r} in {self.path}"
+            message = f"Cannot read {what}. {_cause(dataset, selection)}HDF5 says: {error}"
+            raise type(error)(printable(message)) from None
+
+    def select_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Rows in any order."""
+        dataset = self.dataset(name)
+        dtype, row_shape = dataset.dtype, dataset.shape[1:]
+        if not len(rows) or (dtype.hasobject and not h5py.check_string_dtype(dtype)):
+            # Repeats of a row must not share its arrays, which a transform may change in place.
+            block = np.empty((len(rows), *row_shape), dtype)
+            for place, row in enumerate(rows.tolist()):
+                block[place] = self.select(name, row)
+            return block
+        # In order, so that HDF5's own cache sees each chunk once; by slices, as its lists are slow.
+        distinct, places = np.unique(rows, return_inverse=True)
+        block = np.empty((len(distinct), *row_shape), dtype)
+        for start, stop in runs(distinct - np.arange(len(distinct))):
+            run = range(int(distinct[start]), int(distinct[stop - 1]) + 1)
+            try:
+                block[start:stop] = self.select(name, slice(run.start, run.stop))
+            except (OSError, RuntimeError):
+                for row in run:  # Name the very row.
+                    self.select(name, row)
+                raise
+        return block[places]
+
+    def _dataset_if_any(self, name: str) -> h5py.Dataset | None:
+        if self._kept and (kept := self._kept.get(name)):
+            return kept.dataset
+        root = self._root_of(name)
+        try:
+            identifier = h5o.open(root, name.encode())
+        except KeyError:
+            return None
+        if type(identifier) is not h5d.DatasetID:
+            return None
+        dataset = self.keep(name, identifier, readonly=not root.get_intent())
+        try:
+            require_sources(dataset)
+        except BaseException:
+            self.drop_datasets()
+            raise
+        return dataset
+
+
+def _describe(selection: Any, dataset: h5py.Dataset) -> str:
+    if type(selection) is not int:
+        return ""
+    if not dataset.chunks:
+        return f"row {selection} of "
+    start = selection - selection % dataset.chunks[0]
+    return f"row {selection} (a chunk that starts at row {start}) of "
+
+
+def _cause(dataset: h5py.Dataset, selection: Any) -> str:
+    codes = (code for code, _ in filters_of(dataset.id.get_create_plist()))
+    if missing := [code for code in codes if not h5py.h5z.filter_avail(code)]:
+        return f"It needs HDF5 filter {missing[0]}. Try `import hdf5plugin` first. "
+    size = int(np.prod(dataset.chunks or 0)) * dataset.dtype.itemsize
+    if size >= GIANT_CHUNK_BYTES:
+        return (
+            f"Each of its chunks, of shape {dataset.chunks}, needs {size / 1e9:.1f} GB of memory. "
+            "Write the file again with smaller chunks. "
+        )
+    # h5py also raises OSError for some indices that are out of range.
+    return "The file may be corrupt. " if parse(selection, dataset.shape) else ""
+
+
+_all_kept: "weakref.WeakSet[_KeptDataset]" = weakref.WeakSet()
+_inherited: list[h5py.Dataset] = []
+
+# In a forked child, closing a dataset could flush its chunks into the parent's file.
+at_fork(after_in_child=lambda: _inherited.extend(kept.dataset for kept in _all_kept))

@@ -1,0 +1,180 @@
+"""The files that a dataset's own code opens with h5py in a worker, or had open when it started."""
+
+import io
+import os
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import h5py
+from h5py import h5f, h5i, h5o
+
+from tango_safeloader.storage import mapped_file
+from tango_safeloader.storage.errors import HandleError
+from tango_safeloader.storage.hdf5_file import FOREIGN, OPENS_PLAINLY, HDF5File, locks_files
+from tango_safeloader.storage.mapped_file import UNMAPPED
+from tango_safeloader.storage.methods import Place
+from tango_safeloader.storage.sources import path_of_file
+
+_FSSPEC_LOCAL_FILE = "fsspec.implementations.local", "LocalFileOpener"
+_WRITES = h5f.ACC_RDWR | h5f.ACC_SWMR_WRITE
+
+
+class UserFile(HDF5File):
+    """One call of ``h5py.File``, which is really made only if something comes to need it."""
+
+    stock_init: Any = None
+    """``h5py.File.__init__`` as it was before it was patched."""
+    may_have_writers = False
+    """Whether this process has opened any file for writing."""
+    name: Any
+    options: dict[str, Any] = {}
+    _real: h5py.File | None = None
+
+    @staticmethod
+    def reading(name: Any) -> h5py.File:
+        """The file, really opened."""
+        real = object.__new__(h5py.File)
+        UserFile.stock_init(real, name, "r")
+        return real
+
+    def start(self, mapped: mapped_file.MappedFile) -> bool:
+        """False if the file has a writer, or if h5py refuses it."""
+        if not mapped.enter(id(self), self.locks):
+            return False
+        self.mapped, self._version = mapped, mapped.version
+        if not self.options and OPENS_PLAINLY in mapped.answers:
+            return True
+        try:
+            return self._admit()
+        except Exception:
+            self.close()
+            return False
+
+    def close(self) -> None:
+        real, self._real, self.closed = self._real, None, True
+        self.release()
+        self.mapped = UNMAPPED
+        if real is not None:
+            real.close()
+
+    def _open(self) -> h5py.File:
+        if self._real is None:
+            name = self.name
+            if self.by_path and _absolute(name) != self.path:  # The working directory has changed.
+                name = self.path
+            real = object.__new__(h5py.File)
+            try:
+                UserFile.stock_init(real, name, "r", **self.options)
+            except OSError as error:
+                raise HandleError(
+                    f"{self.path} was changed or removed while it was open, "
+                    f"and cannot be read as it is now: {error}"
+                ) from None
+            self._real = real
+        return self._real
+
+    def _is_open(self) -> bool:
+        return self._real is not None
+
+    def _drop(self) -> None:
+        self._real = None
+
+    def _admit(self) -> bool:
+        return self.opens_with(self.options)
+
+
+class InheritedFile(UserFile):
+    """A file that was open before h5py was patched, as one that a forked worker inherits."""
+
+    locks = False  # HDF5 holds the lock.
+
+    def __init__(self, real: h5py.File) -> None:
+        self.path, self._real = path_of_file(real), real
+
+    def _drop(self) -> None:
+        pass
+
+    def _find(self) -> mapped_file.MappedFile:
+        assert self._real is not None
+        mapped = super()._find()
+        return mapped if mapped.is_at(self._real.id.get_vfd_handle()) else UNMAPPED
+
+    def _admit(self) -> bool:
+        return True
+
+
+def open_later(name: Any, options: dict[str, Any]) -> UserFile | None:
+    """``None`` unless ``h5py.File(name, "r", **options)`` would succeed, and is of a usual kind."""
+    file = UserFile()
+    if options:
+        if options.get("driver") not in (None, "sec2"):
+            return None
+        file.options, file.locks = options, locks_files(options.get("locking"))
+    descriptor = None
+    if type(name) is not str:
+        if isinstance(name, os.PathLike) and not hasattr(name, "read"):
+            name = os.fspath(name)
+        elif raw := _plain_file(name):
+            file.name, name, descriptor = name, raw.name, raw.fileno()
+            file.by_path = file.locks = False
+        if type(name) is not str:
+            return None
+    if descriptor is None:
+        file.name = name
+    if not file.locks and UserFile.may_have_writers:  # No lock would tell of such a writer.
+        return None
+    file.path = name if name[:1] == "/" else _absolute(name)
+    mapped = mapped_file.find(file.path, wait=False)
+    if mapped is UNMAPPED or (descriptor is not None and not mapped.is_at(descriptor)):
+        return None
+    return file if file.start(mapped) else None
+
+
+def _absolute(name: str) -> str:
+    try:
+        return os.path.join(os.getcwd(), name)  # Not normalized, as "link/.." is not ".".
+    except OSError:
+        return name
+
+
+def _plain_file(source: Any) -> io.FileIO | None:
+    """What a file object reads, if it passes on the bytes of a local file as they are."""
+    if (type(source).__module__, type(source).__name__) == _FSSPEC_LOCAL_FILE:
+        source = getattr(source, "f", None)
+    raw = source.raw if type(source) is io.BufferedReader else source
+    return raw if type(raw) is io.FileIO and not raw.closed and not raw.writable() else None
+
+
+def note_open_objects() -> bool:
+    """Note what h5py has open now, for ``adopt``. Returns whether there is anything."""
+    for identifier in h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
+        if h5i.get_file_id(identifier).get_intent() & _WRITES:
+            UserFile.may_have_writers = True
+        else:
+            _adoptable.add(identifier.id)
+    return bool(_adoptable)
+
+
+def adopt(identifier: Any) -> Place | None:
+    """The place of an object that was open before h5py was patched, if it can be read from here."""
+    if identifier.id not in _adoptable or not identifier.valid:
+        return None
+    root = h5i.get_file_id(identifier)
+    if (file := _inherited.get(root.id)) is None:
+        real = h5py.File(root)
+        real._stored = None
+        if real.driver != "sec2":
+            return None
+        file = _inherited[root.id] = InheritedFile(real)
+    if type(identifier) is h5f.FileID:
+        return file, "", None, None
+    with suppress(AttributeError, KeyError, UnicodeDecodeError):  # It has no usable name.
+        name = h5i.get_name(identifier).decode()
+        if file.entry(name) is not FOREIGN and h5o.open(root, name.encode()) == identifier:
+            return file, name, None, None
+    return None
+
+
+_adoptable: set[int] = set()
+_inherited: "weakref.WeakValueDictionary[int, InheritedFile]" = weakref.WeakValueDictionary()

@@ -1,0 +1,107 @@
+"""Seeded random datasets and selections give exactly what h5py gives, however they are reached."""
+
+import os
+from collections import Counter
+
+import h5py
+import numpy as np
+import pytest
+
+from tango_safeloader import SafeDataLoader, lazy
+from tango_safeloader.handles.families.hdf5_proxies import stored_file
+from tango_safeloader.storage.arrays import Array
+from tango_safeloader.storage.cache import cache_for
+from tango_safeloader.storage.chunked import ChunkedArray
+from tests.storage.random_files import exact, observe, outcome, random_selection, write_file
+
+SEEDS = range(int(os.environ.get("HDF5_TEST_SEEDS", "4")))
+NAMES = [str(number) for number in range(40)]
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("random")
+    return [write_file(folder / f"{seed}.h5", seed, len(NAMES)) for seed in SEEDS]
+
+
+@pytest.fixture(scope="module")
+def wanted(paths):
+    return [Observer(paths)[index] for index in range(len(Observer(paths)))]
+
+
+class Observer:
+    def __init__(self, paths, opener=h5py.File):
+        self.paths, self.opener = paths, opener
+
+    def __len__(self):
+        return len(self.paths) * len(NAMES)
+
+    def __getitem__(self, index):
+        seed, number = divmod(index, len(NAMES))
+        with self.opener(self.paths[seed]) as file:
+            return observe(file, NAMES[number], seed)
+
+
+def assert_all_equal(got, wanted):
+    pairs = enumerate(zip(got, wanted, strict=True))
+    different = [
+        (divmod(index, len(NAMES)), ours, theirs)
+        for index, lists in pairs
+        for ours, theirs in zip(*lists, strict=True)
+        if ours != theirs
+    ]
+    assert not different, f"{len(different)} differ, such as {str(different[:3])[:3000]}"
+
+
+def test_through_proxies(paths, wanted):
+    observer = Observer(paths, lambda path: lazy(h5py.File, path))
+    assert_all_equal([observer[index] for index in range(len(observer))], wanted)
+
+
+def test_through_h5py_in_workers(paths, wanted):
+    loader = SafeDataLoader(Observer(paths), batch_size=10, collate_fn=list, num_workers=2)
+    for _ in range(2):  # The second epoch goes by the catalog and the cache.
+        assert_all_equal([item for batch in loader for item in batch], wanted)
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 5000, "auto"])
+def test_arrays_with_any_cache(paths, cache_bytes):
+    cache, ways = cache_for(cache_bytes), Counter()
+    for seed, path in enumerate(paths):
+        rng, file = np.random.default_rng(seed), stored_file(lazy(h5py.File, path))
+        with h5py.File(path, driver="core") as reference:
+            for name in NAMES:
+                array, dataset = Array(file, f"/{name}", cache), reference[name]
+                for _ in range(6):
+                    selection = random_selection(rng, dataset.shape)
+                    theirs = outcome(dataset.__getitem__, selection)
+                    if theirs != ("raises", "OSError"):
+                        assert outcome(array.read, selection) == theirs, (seed, name, selection)
+                if dataset.shape and dataset.size:
+                    assert_rows_equal(array, dataset[()], rng)
+                ways.update(ways_taken(file.entry(array.name)))
+    assert set(ways) == {"ndarray", "Records", "ArrayLayout", "ChunkedArray", "listed", "filled"}
+
+
+def assert_rows_equal(array, whole, rng):
+    for shape in ((1,), (7,), (3, 20), (0,)):
+        rows = rng.integers(0, len(whole), shape)
+        assert repr(exact(array.read_rows(rows))) == repr(exact(whole[rows]))
+    if whole.dtype.kind in "iuf":
+        rows, out = rng.permutation(len(whole)), np.empty(whole.shape, "f8")
+        assert array.read_rows(rows, out) is out and (out == whole[rows].astype("f8")).all()
+        array.read_into(out[:1], slice(-1, None))
+        assert (out[0] == whole[-1].astype("f8")).all()
+
+
+def ways_taken(entry):
+    yield type(entry).__name__
+    if isinstance(entry, ChunkedArray):
+        decoder = entry.decoder
+        if decoder.index is not None and decoder.index[:, 0].all():
+            assert not decoder.fallbacks
+            yield "listed"
+        elif decoder.fallbacks:
+            yield "filled"
