@@ -25,6 +25,13 @@ _IMPORT = "On import", "Never: it only turns errors into successes"
 
 CHANGES = (
     Change(
+        "storage.h5py_patch",
+        "The methods of h5py's File, Group, Dataset and AttributeManager that open and read",
+        "Unchanged datasets read through storage/",
+        "In a safe loader's workers, unless fast_hdf5 is false",
+        "Ends with the worker",
+    ),
+    Change(
         "handles.registration",
         "Reducers in the tables of copyreg, copy and multiprocessing",
         "Those picklers refuse open handles",
@@ -83,6 +90,10 @@ CHANGES = (
 )
 
 FORK_HOOKS = {
+    "storage.open_files": "The child makes a new lock for the table",
+    "storage.mapped_file": "The child maps files afresh, and leaves the parent's file locks alone",
+    "storage.through_h5py": "The child never closes an inherited dataset, which could write",
+    "storage.arenas": "The child allocates from a segment of its own, and makes a new thread lock",
     "handles.slots": "The child opens its own files, and makes new locks",
     "datasets.store": "Caches are made before the fork, so that the child shares them",
     "storage.cache_memory": "The child allocates from a segment of its own",

@@ -14,6 +14,7 @@ from tango_safeloader.handles.families import hdf5_files
 from tango_safeloader.handles.families.hdf5_proxies import (
     KIND_NAMES,
     AttributesProxy,
+    DatasetProxy,
     GroupProxy,
     ObjectProxy,
     kind_name,
@@ -24,7 +25,7 @@ from tango_safeloader.handles.table import Kind, Reach
 from tango_safeloader.storage.sources import VIRTUAL_PREFIX, require_sources
 
 _H5PY_ATTRIBUTES = {"_id", "_libver", "_dxpl", "_dcpl", "_readonly", "_cache_props", "_filters"}
-_H5PY_ATTRIBUTES |= {"_stored", "_stored_name"}  # storage/ adds these in workers.
+_H5PY_ATTRIBUTES.add("_stored")  # storage/ adds this one in workers.
 _REFERENCE_TYPES = {
     "object": (h5py.ref_dtype, h5t.STD_REF_OBJ),
     "region": (h5py.regionref_dtype, h5t.STD_REF_DSETREG),
@@ -171,7 +172,7 @@ _OBJECT: dict[str, Any] = dict(_TRAITS, describe=_describe, open=_open, subclass
 KINDS = [
     Kind(hdf5_files.FILE, h5py.File, proxy=GroupProxy, refresh=hdf5_files.refresh, **_OBJECT),
     Kind("hdf5.group", h5py.Group, proxy=GroupProxy, **_OBJECT),
-    Kind("hdf5.dataset", h5py.Dataset, proxy=ObjectProxy, **_OBJECT),
+    Kind("hdf5.dataset", h5py.Dataset, proxy=DatasetProxy, **_OBJECT),
     Kind("hdf5.datatype", h5py.Datatype, proxy=ObjectProxy, **_OBJECT),
     _accessor("attrs", "h5py:AttributeManager", lambda obj: obj.attrs, proxy=AttributesProxy),
     _accessor("dimensions", "h5py._hl.dims:DimensionManager", lambda obj: obj.dims),
