@@ -1,5 +1,6 @@
 """Finding the random generators that a dataset holds, or that its code uses."""
 
+import collections
 import random
 import sys
 import sysconfig
@@ -11,39 +12,73 @@ from typing import Any
 import numpy as np
 import torch
 
-from tango_safeloader.pickling import paths
+from tango_safeloader.handles.proxy import Proxy
+from tango_safeloader.pickling import bulk, paths
 from tango_safeloader.pickling.payload import GLOBAL_GENERATORS
 from tango_safeloader.pickling.portable import without_portable
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _NUMPY_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState)
 _GENERATORS = (*_NUMPY_GENERATORS, random.Random, torch.Generator)
+_LONG = 256  # A shorter container is quicker to walk than to scan first.
+_LEAVES = (*_GENERATORS, type, types.FunctionType, types.ModuleType, np.ndarray, Proxy)
 
 
 def find_generators(holders: Mapping[str, Any]) -> dict[str, Any]:
     """The generators that ``holders`` can reach, by path, but for the libraries' global ones."""
-    return {
-        place.path(""): place.obj
-        for place in paths.walk(dict(holders), _worth_following)
-        if issubclass(type(place.obj), _GENERATORS) and id(place.obj) not in GLOBAL_GENERATORS
-    }
+    return {place.path(""): place.obj for place in _Search().places(dict(holders))}
 
 
-def _worth_following(obj: Any) -> Iterator[tuple[tuple[paths.Step, ...], Any]]:
-    """The members of ``obj``, but for the classes and module globals of installed libraries."""
-    cls = type(obj)
-    if issubclass(cls, _GENERATORS) or (issubclass(cls, type) and _is_library(obj.__module__)):
-        return
-    members = list(paths.members(obj))
-    if cls is types.FunctionType:
-        members = [
-            m for m in members if m[0][0] is not paths.GLOBAL or not _is_library(obj.__module__)
+class _Search:
+    def __init__(self) -> None:
+        self._scanning: set[int] = set()
+
+    def places(self, root: Any) -> Iterator[paths.Place]:
+        for place in paths.walk(root, self._worth_following):
+            if issubclass(type(place.obj), _GENERATORS) and id(place.obj) not in GLOBAL_GENERATORS:
+                yield place
+
+    def _worth_following(self, obj: Any) -> Iterator[tuple[tuple[paths.Step, ...], Any]]:
+        """The members of ``obj``, but for the classes and module globals of installed libraries."""
+        cls = type(obj)
+        if issubclass(cls, _GENERATORS) or (issubclass(cls, type) and _is_library(obj.__module__)):
+            return
+        if self._is_long_and_has_none(obj):
+            return
+        members = list(paths.members(obj))
+        if cls is types.FunctionType:
+            if _is_library(obj.__module__):
+                members = [member for member in members if member[0][0] is not paths.GLOBAL]
+            members += _in_own_modules(obj.__code__, members)
+        elif cls not in paths.CONTAINERS:
+            # Sorted, because a worker's copy may have its attributes in another order.
+            members.sort(key=lambda member: repr(member[0]))
+        yield from (((step,), without_portable(child)) for step, child in members)
+
+    def _is_long_and_has_none(self, obj: Any) -> bool:
+        """Whether a long container leads to no generator, found out at C speed."""
+        cls = type(obj)
+        is_objects = cls is np.ndarray and obj.dtype == object
+        if (
+            not (cls in paths.CONTAINERS or is_objects)
+            or (obj.size if is_objects else len(obj)) < _LONG
+        ):
+            return False
+        if id(obj) in self._scanning or bulk.is_kept(obj):
+            return True
+        container = obj.ravel().tolist() if is_objects else obj
+        if paths.is_flat(container):
+            return True
+        inner, leaves = paths.scan(container, lambda cls: issubclass(cls, _LEAVES))
+        rest = [
+            leaf for leaf in leaves.values() if type(leaf) is not np.ndarray or leaf.dtype == object
         ]
-        members += _in_own_modules(obj.__code__, members)
-    elif cls not in paths.CONTAINERS:
-        # Sorted, so that paths are the same in a worker, whose attributes may be in another order.
-        members.sort(key=lambda member: repr(member[0]))
-    yield from (((step,), without_portable(child)) for step, child in members)
+        rest += set(map(type, inner.values()))
+        self._scanning.add(id(obj))
+        try:  # What is left is mostly a few classes. A deque is walked, and not scanned again.
+            return not any(self.places(collections.deque(rest)))
+        finally:
+            self._scanning.remove(id(obj))
 
 
 def _in_own_modules(code: types.CodeType, members: list[tuple[paths.Step, Any]]) -> list[Any]:

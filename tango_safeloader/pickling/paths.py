@@ -1,23 +1,26 @@
 """Walking an object graph without running its code, and naming each place as an expression."""
 
 import collections
-import dis
 import functools
 import gc
 import keyword
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tango_safeloader.handles.proxy import is_proxy
+from tango_safeloader.pickling import bytecode
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
 CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 
 _PLAIN = ATOMS | CONTAINERS
+_SCALARS = ATOMS - {bytearray}
+_SCANNED_AT_ONCE = 4096
 _MAX_DEPTH = 50_000  # Beyond any pickler. A __reduce__ can make new objects without end.
 _FLAT_FROM = 32  # A shorter container is quicker to walk than to test with is_flat().
 _READ_FIELDS: dict[type, tuple[str, ...]] = {
@@ -110,6 +113,37 @@ def is_flat(container: Any) -> bool:
     return False
 
 
+def scan(root: Any, is_leaf: Callable[[type], bool]) -> tuple[dict[int, Any], dict[int, Any]]:
+    """All that ``root`` holds but numbers and text, by id, found at C speed and with no paths.
+
+    Returns the objects that were looked into, and the leaves, which were not.
+    """
+    inner: dict[int, Any] = {}
+    leaves: dict[int, Any] = {}
+    level = [root]
+    while level:
+        found: dict[int, Any] = {}
+        for start in range(0, len(level), _SCANNED_AT_ONCE):
+            parts = gc.get_referents(*level[start : start + _SCANNED_AT_ONCE])
+            classes = set(map(type, parts)) - _SCALARS
+            of_leaves = set(filter(is_leaf, classes))
+            for wanted, into in ((of_leaves, leaves), (classes - of_leaves, found)):
+                if wanted:
+                    chosen = list(compress(parts, map(wanted.__contains__, map(type, parts))))
+                    into.update(zip(map(id, chosen), chosen, strict=True))
+        for key in inner.keys() & found.keys():
+            del found[key]
+        inner.update(found)
+        level = list(found.values())
+    return inner, leaves
+
+
+def instance_dict(obj: Any) -> dict[str, Any]:
+    """The ``__dict__`` of an instance or module, or nothing. No ``__getattr__`` is run."""
+    descriptor = None if issubclass(type(obj), type) else _layout(type(obj))[0]  # type: ignore[arg-type]
+    return descriptor.__get__(obj) if descriptor else {}
+
+
 def _elements(obj: Any) -> Iterator[tuple[Step, Any]]:
     cls = type(obj)
     if issubclass(cls, dict):
@@ -138,11 +172,9 @@ def _is_literal(key: Any) -> bool:
 
 
 def _attributes(obj: Any) -> Iterator[tuple[Step, Any]]:
-    instance_dict, fields = _layout(type(obj))  # type: ignore[arg-type]
-    if instance_dict:
-        for name, value in list(instance_dict.__get__(obj).items()):
-            yield _attribute(name), value
-    for name, descriptor in fields:
+    for name, value in list(instance_dict(obj).items()):
+        yield _attribute(name), value
+    for name, descriptor in _layout(type(obj))[1]:  # type: ignore[arg-type]
         with suppress(AttributeError):  # An empty slot.
             yield (ATTRIBUTE, name), descriptor.__get__(obj)
 
@@ -178,15 +210,6 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:
     for index, (name, cell) in enumerate(cells):
         with suppress(ValueError):  # Not assigned yet.
             yield (_CELL, (index, name)), cell.cell_contents
-    for name in _global_names(function.__code__):
+    for name in bytecode.uses(function.__code__).global_names:
         if name in function.__globals__:
             yield (GLOBAL, name), function.__globals__[name]
-
-
-@functools.lru_cache(maxsize=4096)
-def _global_names(code: types.CodeType) -> list[str]:
-    names = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            names += _global_names(constant)
-    return names

@@ -5,6 +5,7 @@ to each process by itself, such as locks and descriptors.
 """
 
 import io
+import logging
 import marshal
 import os
 import pickle
@@ -17,7 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import connection, context, heap, reduction, synchronize
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,11 +27,9 @@ from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 from tango_safeloader.errors import Refusal
 from tango_safeloader.handles.families.maps import recipe_for_memory
 from tango_safeloader.handles.proxy import proxy_for
-from tango_safeloader.pickling import arrays, reducers, tensors
+from tango_safeloader.pickling import arrays, bulk, reducers, tensors
 from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
-
-LARGE = 1 << 16
-"""The size from which a buffer is shared, not copied."""
+from tango_safeloader.pickling.tensors import LARGE
 
 # Sent by name: a copy of a global generator would escape seeding. scipy's distributions hold one,
 # as does `self.noise = np.random.rand`.
@@ -74,6 +73,12 @@ class PayloadPickler(Pickler):
         self.classes: list[type] = []
         super().__init__(file, partial(_in_band, self.buffers))
 
+    def dump_payload(self, obj: Any) -> None:
+        self.dump((obj, self.classes))  # The list is complete by the time it is reached.
+
+    def payload(self) -> Payload:
+        return Payload(self.file.getvalue(), self.buffers, self.attachments, self.classes)  # type: ignore[attr-defined]
+
     def attach(self, obj: Any) -> tuple[Any, ...]:
         self.attachments.append(obj)
         return attached, (len(self.attachments) - 1,)
@@ -86,6 +91,8 @@ class PayloadPickler(Pickler):
             return pkgutil.resolve_name, (GLOBAL_GENERATORS[id(obj)],)
         if issubclass(cls, _DataPipeSerializationWrapper):  # It would use pickle or dill itself.
             return cls, (obj._datapipe,)
+        if issubclass(cls, logging.Logger) and cls.__module__ != "logging":
+            return _logger, (cls, obj.name)
         if issubclass(cls, _ATTACHED):
             _refuse_fork_only(obj)
             return self.attach(obj)
@@ -134,25 +141,37 @@ class AttachmentUnpickler(pickle.Unpickler):
             return self._attachments.__getitem__
         return super().find_class(module, name)
 
+    def persistent_load(self, key: bulk.Key) -> Any:
+        return bulk.kept[key]
+
 
 def attached(index: int) -> Any:
     raise pickle.UnpicklingError("This pickle needs the attachments that were made with it.")
 
 
+P = TypeVar("P", bound=PayloadPickler)
+
+
 def dump(obj: Any) -> Payload:
-    def once(overlaps: arrays.Overlaps) -> PayloadPickler:
-        pickler = PayloadPickler(io.BytesIO(), overlaps)
-        pickler.dump((obj, pickler.classes))  # The list is complete by the time it is reached.
+    return pickled(obj, PayloadPickler).payload()
+
+
+def pickled(obj: Any, cls: type[P]) -> P:
+    """A pickler of that class which has pickled ``obj``."""
+
+    def once(overlaps: arrays.Overlaps) -> P:
+        pickler = cls(io.BytesIO(), overlaps)
+        pickler.dump_payload(obj)
         return pickler
 
     with starting_a_process():
-        pickler = arrays.keeping_views(once, to_process=True)
-    return Payload(pickler.file.getvalue(), pickler.buffers, pickler.attachments, pickler.classes)
+        return arrays.keeping_views(once, to_process=True)
 
 
 def load(head: Any, buffers: Sequence[Any], attachments: Sequence[Any]) -> tuple[Any, list[type]]:
     """The object, and this process's copies of the classes that came by value."""
-    return AttachmentUnpickler(head, buffers, attachments).load()
+    obj, *_, classes = AttachmentUnpickler(head, buffers, attachments).load()
+    return obj, classes
 
 
 @contextmanager
@@ -178,6 +197,11 @@ def _in_band(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
     if (raw := buffer.raw()).nbytes >= LARGE:
         large.append(raw)
     return raw.nbytes < LARGE
+
+
+def _logger(cls: type, name: str) -> logging.Logger:
+    """Loading ``cls`` has imported its library, which must be the one to make this logger."""
+    return logging.getLogger(name)
 
 
 def _refuse_fork_only(obj: Any) -> None:

@@ -13,6 +13,7 @@ import torch
 from tango_safeloader.handles.proxy import recipe_of, reduce_handle, reduction
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.pickling import reducers
+from tango_safeloader.pickling.modules import unimportable
 
 PROTOCOL = 5
 
@@ -35,8 +36,8 @@ class Pickler(cloudpickle.Pickler):
             return self.reduce_definition(obj)
         if issubclass(cls, _TORCH_DATA):
             return self.reduce_torch(obj)
-        if cls is types.ModuleType and _unimportable(obj.__name__):
-            return _by_value(obj, self.dispatch_table[cls], obj)
+        if cls is types.ModuleType and unimportable(obj.__name__):
+            return by_value(obj, self.dispatch_table[cls], obj)
         if recipe := recipe_of(obj):
             return self.reduce_recipe(obj, recipe)
         reducer = _PROCESS_REDUCERS.get(cls, reduce_handle)
@@ -50,8 +51,8 @@ class Pickler(cloudpickle.Pickler):
     def reduce_definition(self, obj: Any) -> Any:
         """A class or function: by name if another process can import it, else by value."""
         module = getattr(obj, "__module__", None)
-        if type(module) is str and _unimportable(module):
-            return _by_value(sys.modules[module], super().reducer_override, obj)
+        if type(module) is str and unimportable(module):
+            return by_value(sys.modules[module], super().reducer_override, obj)
         return super().reducer_override(obj)
 
     def reduce_recipe(self, obj: Any, recipe: Recipe) -> Any:
@@ -69,7 +70,8 @@ def has_process_reducer(obj: Any) -> bool:
     return type(obj) in _PROCESS_REDUCERS
 
 
-def _by_value(module: types.ModuleType, reducer: Any, obj: Any) -> Any:
+def by_value(module: types.ModuleType, reducer: Any, obj: Any) -> Any:
+    """Call one of cloudpickle's reducers as if no other process could import ``module``."""
     with _by_value_lock:
         if module.__name__ in cloudpickle.list_registry_pickle_by_value():
             return reducer(obj)
@@ -78,28 +80,3 @@ def _by_value(module: types.ModuleType, reducer: Any, obj: Any) -> Any:
             return reducer(obj)
         finally:
             cloudpickle.unregister_pickle_by_value(module)
-
-
-def _unimportable(name: str) -> bool:
-    """Whether a module was put into ``sys.modules`` by hand, so that no import would find it."""
-    package = name.partition(".")[0]
-    if package == "__main__" or name not in sys.modules:
-        return False
-    source = getattr(sys.modules[name], "__file__", None)
-    if source is None:
-        # Extension modules make file-less modules for their types, and remake them on import.
-        functions = (v for v in vars(sys.modules[name]).values() if _is_python_code(v, name))
-        return not _findable(package, tuple(sys.path)) and any(functions)
-    return source.endswith(".py") and not _findable(package, tuple(sys.path))
-
-
-def _is_python_code(obj: Any, module: str) -> bool:
-    members = vars(obj).values() if issubclass(type(obj), type) else [obj]
-    return any(type(m) is types.FunctionType and m.__module__ == module for m in members)
-
-
-@functools.lru_cache(maxsize=1024)
-def _findable(package: str, search_path: tuple[str, ...]) -> bool:
-    return any(
-        finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec")
-    )

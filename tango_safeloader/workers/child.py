@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -21,19 +22,19 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tango_safeloader.errors import UnpicklableError, WorkerError
 from tango_safeloader.patches import Patch
-from tango_safeloader.workers import environment, relay
+from tango_safeloader.workers import offsets, relay
 from tango_safeloader.workers.batch_buffer import BatchBuffer
+from tango_safeloader.workers.message_socket import MessageSocket, Selector, Topic
 from tango_safeloader.workers.shared_pickle import SharedPickle, with_culprits_named
 from tango_safeloader.workers.transfer import Codec
-from tango_safeloader.workers.wire import MessageSocket, Selector, Topic
 
 SHARED_ARGUMENTS = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
 """The loop's arguments that are the same for all workers, and what users call them."""
 
 
-def run_target(settings: SharedPickle, call: SharedPickle) -> None:
+def run_target(call: SharedPickle) -> None:
     """Run the target of a process that is not a loader's worker."""
-    parts, _ = _load(settings, call)
+    parts, _ = _load(call)
     if parts["target"] is not None:
         parts["target"](*parts["args"], **parts["kwargs"])
 
@@ -46,6 +47,8 @@ class LoaderWorker:
     batch_buffer: BatchBuffer
     inherited: dict[str, Any] | None = None
     """Under fork, the loop and its arguments. Otherwise they are in ``pickles``."""
+    positions: Sequence[offsets.Position] = ()
+    """Under fork, where the parent was in each of its read-only files."""
     pickles: tuple[SharedPickle, ...] = ()
 
     def run(self) -> None:
@@ -55,6 +58,7 @@ class LoaderWorker:
         self.batch_buffer.record_crashes()
         doing = "start"
         try:
+            offsets.separate(self.positions)
             arguments = self.inherited or self._unpack(channel)
             loop = arguments.pop("loop")
             if "dataset_holder" in inspect.signature(loop).parameters:
@@ -71,8 +75,8 @@ class LoaderWorker:
             channel.wait_until_dismissed()
 
     def _unpack(self, channel: "_ParentChannel") -> dict[str, Any]:
-        settings, shared, own = self.pickles
-        objects, classes = _load(settings, shared)
+        shared, own = self.pickles
+        objects, classes = _load(shared)
         channel.codec = Codec(classes)
         return {**own.unpack()[0], **{key: objects[name] for key, name in SHARED_ARGUMENTS.items()}}
 
@@ -132,9 +136,7 @@ class _ParentChannel:
     close = cancel_join_thread
 
 
-def _load(settings: SharedPickle, shared: SharedPickle) -> tuple[dict[str, Any], list[type]]:
-    """Take on the parent's settings, then load its objects and the classes that came by value."""
-    environment.apply(settings.unpack()[0])
+def _load(shared: SharedPickle) -> tuple[dict[str, Any], list[type]]:
     objects, classes = shared.unpack()
     for cls in classes:  # The main script is not run, so plain pickle would not find its classes.
         if cls.__module__ == "__main__":

@@ -7,6 +7,7 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 from tango_safeloader.errors import InputError, did_you_mean
+from tango_safeloader.pickling import reach
 from tango_safeloader.workers.deferred_queue import DeferredQueue
 from tango_safeloader.workers.process import Process
 
@@ -19,7 +20,7 @@ class SafeContext(BaseContext):
         self._step = step
 
     def Process(self, *args: Any, **kwargs: Any) -> Process:
-        return Process(self._name, self._step, *args, **kwargs)
+        return Process(self, self._step, *args, **kwargs)
 
     def Queue(self, maxsize: int = 0) -> Any:
         return DeferredQueue(functools.partial(super().Queue, maxsize))
@@ -27,12 +28,18 @@ class SafeContext(BaseContext):
     def Event(self) -> Any:
         return DeferredQueue(super().Event)
 
-    def warm_up(self) -> None:
-        """Start the fork server now, so that its imports are done when a worker is needed."""
+    def warm_up(self, *objects: Any) -> None:
+        """Start the fork server, so that the imports for these objects overlap the user's set-up.
+
+        The project's files are also read now, before they can be edited.
+        """
+        if self._name == "fork":
+            return
+        imports = reach.imports_for(objects)
         if self._name == "forkserver":
             from tango_safeloader.workers import forkserver
 
-            forkserver.start()
+            forkserver.warm_up(imports.libraries)
 
     def __repr__(self) -> str:
         return f"tango_safeloader.get_context({self._name!r})"

@@ -1,62 +1,271 @@
-"""The parent's process-wide settings. A fork server has only those that it was started with."""
+"""The settings of the parent's process and of its libraries, for a child that is not its fork.
 
+Each setting is a row of a table: how to read it, and how to set it.
+"""
+
+import functools
 import importlib
+import locale
 import logging
 import os
+import socket
 import sys
 import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+import wrapt
+
+from tango_safeloader.patches import Patch
+from tango_safeloader.pickling import modules
 
 if sys.platform != "win32":
     import resource
 
-
-def capture() -> dict[str, Any]:
-    state: dict[str, Any] = {
-        "environ": dict(os.environ),
-        "path": list(sys.path),
-        "argv": list(sys.argv),
-        "tempdir": tempfile.tempdir,
-        "dtype": torch.get_default_dtype(),
-        "recursion": sys.getrecursionlimit(),
-        "sharing": torch.multiprocessing.get_sharing_strategy(),
-        "levels": _log_levels(),
-    }
-    with suppress(FileNotFoundError):
-        state["cwd"] = os.getcwd()
-    if hasattr(os, "sched_getaffinity"):
-        state["cpus"] = os.sched_getaffinity(0)
-    if sys.platform != "win32":
-        state["descriptors"] = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return state
+_SCALARS = (type(None), bool, int, float, str)
 
 
-def apply(state: dict[str, Any]) -> None:
-    for name in os.environ.keys() - state["environ"].keys():
+class Setting(NamedTuple):
+    """Both functions are given the module first."""
+
+    module: str
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], Any]
+
+
+def _functions(module: str, read: str, write: str, keywords: bool = False) -> Setting:
+    """A setting that a module has two functions for."""
+
+    def call(owner: Any, value: Any) -> None:
+        getattr(owner, write)(**value) if keywords else getattr(owner, write)(value)
+
+    return Setting(module, lambda owner: getattr(owner, read)(), call)
+
+
+def _attribute(module: str, name: str) -> Setting:
+    return Setting(module, lambda m: getattr(m, name), lambda m, value: setattr(m, name, value))
+
+
+def _fields(module: str, holder: Callable[[Any], Any], *names: str) -> Setting:
+    """A setting that is some attributes of one object."""
+
+    def write(owner: Any, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(holder(owner), name, value)
+
+    return Setting(module, lambda m: {name: getattr(holder(m), name) for name in names}, write)
+
+
+def _pandas_option(name: str) -> Setting:
+    return Setting("pandas", lambda m: m.get_option(name), lambda m, v: m.set_option(name, v))
+
+
+def set_environ(variables: dict[str, str]) -> None:
+    present = dict(os.environ)
+    for name in present.keys() - variables.keys():
         del os.environ[name]
-    os.environ.update(state["environ"].items() - os.environ.items())
-    if "cwd" in state:
-        os.chdir(state["cwd"])
-    sys.path[:], sys.argv, tempfile.tempdir = state["path"], state["argv"], state["tempdir"]
-    importlib.invalidate_caches()
-    sys.setrecursionlimit(state["recursion"])
-    torch.set_default_dtype(state["dtype"])
-    torch.multiprocessing.set_sharing_strategy(state["sharing"])
-    for name, level in state["levels"].items():
-        logging.getLogger(name).level = level
-    logging.root.setLevel(logging.root.level)  # Clears every logger's cached answer, once.
+    os.environ.update(variables.items() - present.items())
+
+
+def set_path(path: list[str]) -> None:
+    sys.path[:] = path
+
+
+def _umask(_: Any) -> int:
+    with suppress(OSError, StopIteration), open("/proc/self/status", "rb") as lines:
+        return next(int(line.split()[1], 8) for line in lines if line.startswith(b"Umask:"))
+    os.umask(mask := os.umask(0o077))  # Elsewhere, it can be read only by setting it.
+    return mask
+
+
+def _time_zone(_: Any) -> tuple[Any, ...]:
+    return time.tzname, time.timezone, time.altzone, *map(time.localtime, (0, 10**9, 2 * 10**9))
+
+
+def _limits(_: Any) -> dict[int, tuple[int, int]]:
+    kinds = [kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_")]
+    return {kind: resource.getrlimit(kind) for kind in kinds}
+
+
+def _set_limits(_: Any, limits: dict[int, tuple[int, int]]) -> None:
+    for kind, limit in limits.items():
+        with suppress(OSError, ValueError):
+            resource.setrlimit(kind, limit)
+
+
+def _log_levels(_: Any) -> dict[str, int]:
+    loggers = list(logging.root.manager.loggerDict.items())
+    levels = {name: level for name, logger in loggers if (level := getattr(logger, "level", 0))}
+    return {**levels, "": logging.root.level}
+
+
+def _set_log_levels(_: Any, levels: dict[str, int]) -> None:
+    """No logger is made here, as a library such as astropy must make its own, of its own class."""
+    for name, level in levels.items():
+        logger = logging.root.manager.loggerDict.get(name) if name else logging.root
+        if isinstance(logger, logging.Logger):
+            logger.level = level
+        else:
+            _levels_to_come[name] = level
+    logging.root.setLevel(logging.root.level)  # Clears every logger's cached answers, once.
+    if not _new_loggers.active:
+        _new_loggers.apply()
+
+
+def _get_logger(stock: Callable[[str], logging.Logger], name: str) -> logging.Logger:
+    logger = stock(name)
+    logger.level = _levels_to_come.pop(name, logger.level)
+    return logger
+
+
+_levels_to_come: dict[str, int] = {}
+_new_loggers = Patch(
+    logging.root.manager, "getLogger", lambda stock: functools.partial(_get_logger, stock)
+)
+
+
+class _ByName(type):
+    """Stands in a warning filter for a category whose module has not been imported here."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return _name(cls) in map(_name, other.__mro__)
+
+
+def _name(cls: type) -> tuple[str, str]:
+    return cls.__module__, cls.__name__
+
+
+def _filters(_: Any) -> list[tuple[Any, ...]]:
+    return [(f[0], f[1], _name(f[2]), *f[3:]) for f in warnings.filters]
+
+
+def _set_filters(_: Any, filters: list[tuple[Any, ...]]) -> None:
+    def category(module: str, name: str) -> Any:
+        found = modules.namespace(module).get(name)
+        return found or _ByName(name, (Warning,), {"__module__": module})
+
+    warnings.resetwarnings()
+    warnings.filters[:] = [(f[0], f[1], category(*f[2]), *f[3:]) for f in filters]  # type: ignore[index]
+
+
+_PROCESS = (
+    Setting("os", lambda _: dict(os.environ), lambda _, variables: set_environ(variables)),
+    _functions("os", "getcwd", "chdir"),
+    Setting("os", _umask, lambda _, mask: os.umask(mask)),
+    Setting("os", lambda _: os.sched_getaffinity(0), lambda _, cpus: os.sched_setaffinity(0, cpus)),
+    Setting("resource", _limits, _set_limits),
+    # TZ came with the environment, but takes effect only at this call.
+    Setting("time", _time_zone, lambda *_: time.tzset()),
+    Setting("sys", lambda _: list(sys.path), lambda _, path: set_path(path)),
+    _attribute("sys", "argv"),
+    _attribute(tempfile.__name__, "tempdir"),
+    _functions("sys", "getrecursionlimit", "setrecursionlimit"),
+    _functions(socket.__name__, "getdefaulttimeout", "setdefaulttimeout"),
+    Setting("logging", _log_levels, _set_log_levels),
+    Setting("logging", lambda m: m.root.manager.disable, lambda m, level: m.disable(level)),
+    _functions("torch", "get_default_dtype", "set_default_dtype"),
+    _functions("torch", "is_grad_enabled", "set_grad_enabled"),
+    _functions(torch.multiprocessing.__name__, "get_sharing_strategy", "set_sharing_strategy"),
+)
+"""A rank does without these. It has most of them by inheritance, and Tango sets up the others."""
+
+_LIBRARIES = (
+    Setting("warnings", _filters, _set_filters),
+    Setting(
+        "locale",
+        lambda _: locale.setlocale(locale.LC_ALL),
+        lambda _, name: locale.setlocale(locale.LC_ALL, name),
+    ),
+    _functions("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
+    _functions("csv", "field_size_limit", "field_size_limit"),
+    _fields("decimal", lambda m: m.getcontext(), "prec", "rounding"),
+    _functions("numpy", "geterr", "seterr", keywords=True),
+    _fields("h5py", lambda m: m.get_config(), "bool_names", "complex_names", "track_order"),
+    _functions("cv2", "getNumThreads", "setNumThreads"),
+    _functions("sklearn", "get_config", "set_config", keywords=True),
+    _functions("torchvision", "get_image_backend", "set_image_backend"),
+    _pandas_option("mode.chained_assignment"),
+    _pandas_option("mode.string_storage"),
+    _pandas_option("future.infer_string"),
+)
+
+_SWITCHBOARDS = (
+    "PIL.Image",
+    "PIL.ImageFile",
+    "PIL.PngImagePlugin",
+    "PIL.TiffImagePlugin",
+    "pillow_heif.options",
+    "pydicom.config",
+)
+"""Modules whose public scalars are all sent, even if only another library imports them."""
+
+_TABLE = (*_PROCESS, *_LIBRARIES)
+
+
+@dataclass
+class Environment:
+    values: dict[int, Any]
+    """By row of the table."""
+    switches: dict[str, dict[str, Any]]
+    """Scalars of libraries, by module and name."""
+
+    @classmethod
+    def capture(
+        cls, libraries: Iterable[str], read: Iterable[tuple[str, str]], for_rank: bool = False
+    ) -> "Environment":
+        """``libraries`` give their scalars in capitals; ``read`` are those that code names."""
+        values = {}
+        for row in range(len(_PROCESS) if for_rank else 0, len(_TABLE)):
+            if module := sys.modules.get(_TABLE[row].module):
+                with suppress(AttributeError, KeyError, OSError):  # Not in this version or system.
+                    values[row] = _TABLE[row].read(module)
+        switches = {name: _scalars(name, str.isupper) for name in filter(_has_switches, libraries)}
+        switches |= {name: _scalars(name, bool) for name in _SWITCHBOARDS}
+        for name, switch in read:
+            switches.setdefault(name, {})[switch] = modules.namespace(name).get(switch)
+        return cls(values, {name: scalars for name, scalars in switches.items() if scalars})
+
+    def apply(self) -> None:
+        """Set what differs. A library that is not imported yet is set when it is."""
+        for row, value in self.values.items():
+            _when_imported(_TABLE[row].module, functools.partial(_set, _TABLE[row], value))
+        for name, scalars in self.switches.items():
+            _when_imported(name, functools.partial(_set_switches, scalars))
+        importlib.invalidate_caches()
+
+
+def _has_switches(library: str) -> bool:
+    package = library.partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in modules.ALWAYS_LIBRARIES
+
+
+def _scalars(module: str, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in list(modules.namespace(module).items())
+        if type(value) in _SCALARS and name[0] != "_" and is_wanted(name)
+    }
+
+
+def _when_imported(name: str, action: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        wrapt.register_post_import_hook(action, name)
+
+
+def _set(setting: Setting, value: Any, module: Any) -> None:
+    with suppress(OSError):  # The working directory or the allowed CPUs may be gone.
+        if setting.read(module) == value:
+            return
     with suppress(OSError):
-        if "cpus" in state:
-            os.sched_setaffinity(0, state["cpus"])
-    with suppress(OSError, ValueError):
-        if "descriptors" in state:
-            resource.setrlimit(resource.RLIMIT_NOFILE, state["descriptors"])
+        setting.write(module, value)
 
 
-def _log_levels() -> dict[str, int]:
-    named = dict(logging.root.manager.loggerDict).items()
-    levels = {name: getattr(logger, "level", 0) for name, logger in named}  # Some are stubs.
-    return {"": logging.root.level, **{name: level for name, level in levels.items() if level}}
+def _set_switches(scalars: dict[str, Any], module: Any) -> None:
+    vars(module).update(scalars)

@@ -5,6 +5,8 @@ import multiprocessing
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing import spawn
 from multiprocessing.process import BaseProcess
@@ -13,20 +15,23 @@ from typing import Any
 import torch
 
 from tango_safeloader.errors import SafeLoaderWarning, format_problems
-from tango_safeloader.patches import Patch
+from tango_safeloader.patches import Patch, at_fork
 from tango_safeloader.pickling.checker import fork_hazards
 from tango_safeloader.pickling.dry_run import DryRun
-from tango_safeloader.workers import environment
+from tango_safeloader.workers import offsets
 from tango_safeloader.workers.channels import DoneEvent, ResultQueue, WorkerChannel
 from tango_safeloader.workers.child import SHARED_ARGUMENTS, LoaderWorker, run_target
 from tango_safeloader.workers.deferred_queue import DeferredQueue
-from tango_safeloader.workers.shared_pickle import SharedPickle
+from tango_safeloader.workers.shared_pickle import ParentState, SharedPickle
 from tango_safeloader.workers.transfer import Codec
 
 _CHANNELS = ("index_queue", "data_queue", "done_event")
 _LOOP_PARAMETERS = {*_CHANNELS, *SHARED_ARGUMENTS, "worker_id", "num_workers"}
 
-_spawn_lock = threading.Lock()
+_start_lock = threading.RLock()  # For the patches that hold while a process is started.
+
+# A forked worker starts with the lock held, by a thread that it may not have.
+at_fork(after_in_child=lambda: globals().update(_start_lock=threading.RLock()))
 
 
 class Process(BaseProcess):
@@ -34,10 +39,12 @@ class Process(BaseProcess):
     _target: Any
     _args: tuple[Any, ...]
     _kwargs: dict[str, Any]
+    _state: Any
 
-    def __init__(self, method: str, step: str | None, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, context: Any, step: str | None, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._method, self._step = method, step
+        self._method, self._step = context.get_start_method(), step
+        self._owner = context  # The fork server keeps long containers for as long as this lives.
 
     def start(self) -> None:
         """A loader's worker gets our channels in place of torch's queues. Others keep theirs."""
@@ -47,20 +54,26 @@ class Process(BaseProcess):
             DeferredQueue.settle_all()
             return super().start()
         call = {"target": self._target, "args": self._args, "kwargs": self._kwargs}
-        self._start(run_target, SharedPickle(environment.capture()), SharedPickle(call, self._step))
+        self._state = ParentState(call, self._step, self._method)
+        self._start(run_target, self._state)
 
     @staticmethod
     def _Popen(process: "Process") -> Any:
         if process._method == "forkserver":
-            from tango_safeloader.workers.forkserver import Popen
+            from tango_safeloader.workers.forkserver import Needs, Popen
 
-            return Popen(process)
+            state, owner = process._state, vars(process).pop("_owner")
+            return Popen(process, Needs(state.libraries, state.bulk, owner))
+        del process._owner
         standard = multiprocessing.get_context(process._method).Process._Popen  # type: ignore[attr-defined]
         return standard(process) if process._method == "fork" else _spawn(standard, process)
 
     def _start(self, target: Any, *args: Any) -> None:
         self._target, self._args, self._kwargs = target, args, {}
-        super().start()
+        try:
+            super().start()
+        finally:
+            vars(self).pop("_state", None)
 
     def _loader_arguments(self) -> dict[str, Any] | None:
         """The arguments by name, if the target is torch's worker loop or one modelled on it."""
@@ -91,27 +104,37 @@ class Process(BaseProcess):
         worker_id, forked = arguments["worker_id"], self._method == "fork"
         shared = {name: arguments[key] for key, name in SHARED_ARGUMENTS.items()}
         arguments["loop"] = self._target
-        if not results.links:  # The first worker: what is pickled now serves the others too.
+        if not results.channels:  # The first worker: what is pickled now serves the others too.
             if forked:
                 _warn_of_shared_handles(shared)
             else:
-                settings = SharedPickle(environment.capture())
-                results.pickles = settings, SharedPickle(shared, self._step)
-        codec = Codec([], by_name=True) if forked else Codec(results.pickles[1].classes)
-        link = tasks.actual = WorkerChannel(worker_id, self, codec)
-        worker = LoaderWorker(worker_id, self._step, link.far_end, link.batch_buffer)
+                results.pickles = (ParentState(shared, self._step, self._method),)
+        codec = Codec([], by_name=True) if forked else Codec(results.pickles[0].classes)
+        channel = tasks.actual = WorkerChannel(worker_id, self, codec)
+        worker = LoaderWorker(worker_id, self._step, channel.worker_socket, channel.batch_buffer)
         if forked:
             DeferredQueue.settle_all()
-            worker.inherited = arguments
+            worker.inherited, worker.positions = arguments, offsets.capture()
         else:
             own = {key: value for key, value in arguments.items() if key not in SHARED_ARGUMENTS}
-            worker.pickles = (*results.pickles, SharedPickle(own, self._step))
-        with link.far_end:
+            self._state = results.pickles[0]
+            worker.pickles = self._state, SharedPickle(own, self._step)
+            if type(shared["dataset"]).__weakrefoffset__:
+                self._owner = shared["dataset"]
+        with channel.worker_socket, _children_allowed():
             self._start(worker.run)
-        results.add(link)
-        done.batch_buffers.append(link.batch_buffer)
+        results.add(channel)
+        done.batch_buffers.append(channel.batch_buffer)
         if worker_id == arguments["num_workers"] - 1:
             results.pickles = ()
+
+
+@contextmanager
+def _children_allowed() -> Iterator[None]:
+    """A daemon, as in a ``Pool``, may not have children, lest they outlive it. Ours do not."""
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    with _start_lock, Patch(config, "daemon", lambda _: False):
+        yield
 
 
 def _warn_of_shared_handles(objects: dict[str, Any]) -> None:
@@ -131,5 +154,5 @@ def _spawn(standard: Any, process: Process) -> Any:
         return {"name": name, "sys_path": list(sys.path), "authkey": process.authkey}
 
     patch = Patch(spawn, "get_preparation_data", lambda stock: partial(preparation, stock))
-    with _spawn_lock, patch:
+    with _start_lock, patch:
         return standard(process)

@@ -1,14 +1,18 @@
-"""The fork server's own process: it imports torch once, then forks a worker for each request.
+"""The fork server's own process: it imports libraries once, then forks a worker for each request.
 
 The standard fork server is not used, because it listens on a named socket that outlives a SIGKILL,
 passes at most 256 descriptors, and outlives the parent for as long as any worker does.
 
-A request is one end of a new socket pair, sent over the control socket. On it the server writes
-the child's pid and later its exit code, and the child reads its descriptors and its process.
+A request is a byte on the control socket, with one end of a new connection. The byte says what
+follows on that connection:
+
+- ``IMPORT``: the parent sends its environment, its ``sys.path`` and the names of libraries.
+- ``KEEP``: the parent lists the long containers to hold, then sends those that the server lacks.
+- ``FORK``: the server sends the child's pid and later its exit code. The child reads its process
+  and its descriptors.
 """
 
 import gc
-import importlib
 import os
 import pickle
 import selectors
@@ -16,7 +20,6 @@ import signal
 import socket
 import sys
 import traceback
-import warnings
 from contextlib import suppress
 from multiprocessing import reduction, resource_tracker, util
 from multiprocessing.connection import Connection
@@ -25,71 +28,109 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from tango_safeloader.workers.wire import Selector
+from tango_safeloader.pickling import bulk
+from tango_safeloader.storage.shared_memory import Segment
+from tango_safeloader.workers import preload
+from tango_safeloader.workers.message_socket import Selector
 
+IMPORT, KEEP, FORK = b"i", b"k", b"f"
 DESCRIPTORS_AT_ONCE = 200
+
+_HANDOVER = "TANGO_SAFELOADER_HANDOVER"
 
 inherited: list[int] = []
 """In a child: the descriptors that came with its request."""
 
 
 def serve(control_fd: int) -> None:
-    _preload()
-    control = socket.socket(fileno=control_fd)
-    wakeup, wakeup_writer = socket.socketpair()
-    wakeup_writer.setblocking(False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(wakeup_writer.fileno(), warn_on_full_buffer=False)
-    selector = Selector()
-    for end in (control, wakeup):
-        selector.register(end, selectors.EVENT_READ)
-    children: dict[int, Connection] = {}
-    while True:
-        if wakeup in [key.fileobj for key, _ in selector.select()]:
-            wakeup.recv(4096)
-            _reap(children)
-            continue
-        _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
-        if not descriptors:  # The parent has gone.
-            for pid in children:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-            os._exit(0)
-        request = Connection(descriptors[0])
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # BLAS's idle threads are harmless.
-            pid = os.fork()
-        if pid == 0:
+    _Server(socket.socket(fileno=control_fd)).run()
+
+
+class _Server:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._wakeup, self._wakeup_writer = socket.socketpair()
+        self._children: dict[int, Connection] = {}
+        self._preloader = preload.Preloader()
+        if handover := os.environ.pop(_HANDOVER, None):
+            with open(int(handover), "rb") as file:
+                self._preloader, children = pickle.load(file)
+            self._children = {pid: Connection(fd) for pid, fd in children.items()}
+        self._first_environ = dict(os.environ)
+
+    def run(self) -> NoReturn:
+        self._wakeup_writer.setblocking(False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
+        # Every worker seeds these first, which imports more modules. Import those once, here.
+        np.random.seed()
+        torch.manual_seed(0)
+        gc.collect()
+        self._import()
+        selector = Selector()
+        for end in (self._control, self._wakeup):
+            selector.register(end, selectors.EVENT_READ)
+        while True:
+            self._reap()
+            if self._wakeup in [key.fileobj for key, _ in selector.select()]:
+                self._wakeup.recv(4096)
+                continue
+            kind, descriptors, _, _ = socket.recv_fds(self._control, 1, 1)
+            if not descriptors:  # The parent has gone.
+                for pid in self._children:
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+                os._exit(0)
+            with suppress(EOFError, ConnectionError):  # The parent was interrupted.
+                self._answer(kind, Connection(descriptors[0]))
+
+    def _answer(self, kind: bytes, request: Connection) -> None:
+        if kind == FORK:
+            self._fork(request)
+        elif kind == KEEP:
+            with request:
+                request.send(missing := bulk.keep_only(request.recv()))
+                for key in missing:
+                    bulk.keep(key, request.recv_bytes())
+        else:
+            with request:
+                self._preloader.add(*request.recv())
+            self._import()
+
+    def _fork(self, request: Connection) -> None:
+        if (pid := preload.fork()) == 0:
             signal.set_wakeup_fd(-1)
-            for end in (control, wakeup, wakeup_writer, *children.values()):
+            for end in (self._control, self._wakeup, self._wakeup_writer, *self._children.values()):
                 end.close()
             _become_child(request)
-        children[pid] = request
-        with suppress(OSError):
-            request.send(pid)
+        self._children[pid] = request
+        request.send(pid)
 
+    def _import(self) -> None:
+        is_fit = self._preloader.run()
+        util._flush_std_streams()  # type: ignore[attr-defined]
+        if not is_fit:
+            self._restart()
+        gc.freeze()  # Collections in a worker then leave the shared pages alone.
 
-def _preload() -> None:
-    for name in os.environ.get("TANGO_SAFELOADER_PRELOAD", "").replace(",", " ").split():
-        try:
-            importlib.import_module(name)
-        except Exception as error:
-            print(f"TANGO_SAFELOADER_PRELOAD: cannot import {name}: {error!r}", file=sys.stderr)
-    # Every worker seeds these first, which imports more modules. Import those once, here.
-    np.random.seed()
-    torch.manual_seed(0)
-    gc.collect()
-    gc.freeze()  # Collections in a worker then leave the shared pages alone.
-    gc.enable()
-    util._flush_std_streams()  # type: ignore[attr-defined]
+    def _restart(self) -> NoReturn:
+        """Start afresh in this very process, so that its children and its requests are kept."""
+        children = {pid: request.fileno() for pid, request in self._children.items()}
+        handover = Segment()
+        with open(handover.fd, "r+b", closefd=False) as file:
+            pickle.dump((self._preloader, children), file)
+            file.seek(0)
+        for descriptor in (handover.fd, self._control.fileno(), *children.values()):
+            os.set_inheritable(descriptor, True)
+        environ = {**self._first_environ, _HANDOVER: str(handover.fd)}
+        os.execve(sys.executable, sys.orig_argv, environ)
 
-
-def _reap(children: dict[int, Connection]) -> None:
-    for pid in list(children):
-        done, status = os.waitpid(pid, os.WNOHANG)
-        if done:
-            with children.pop(pid) as request, suppress(OSError):
-                request.send(os.waitstatus_to_exitcode(status))
+    def _reap(self) -> None:
+        for pid in list(self._children):
+            done, status = os.waitpid(pid, os.WNOHANG)
+            if done:
+                with self._children.pop(pid) as request, suppress(OSError):
+                    request.send(os.waitstatus_to_exitcode(status))
 
 
 def _become_child(request: Connection) -> NoReturn:
@@ -98,10 +139,12 @@ def _become_child(request: Connection) -> NoReturn:
         os.set_inheritable(request.fileno(), False)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        gc.enable()
         np.random.seed()
         torch.default_generator.seed()
         count, data = request.recv()
         with socket.socket(fileno=os.dup(request.fileno())) as end:
+            end.setblocking(True)
             while len(inherited) < count:
                 inherited.extend(reduction.recvfds(end, DESCRIPTORS_AT_ONCE))
         streams, tracker, process = pickle.loads(data)

@@ -1,12 +1,15 @@
 """A payload on its way to new processes: written once, then mapped by each."""
 
+import gc
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from tango_safeloader.errors import UnpicklableError, WorkerError
-from tango_safeloader.pickling import payload
+from tango_safeloader.pickling import payload, state
 from tango_safeloader.pickling.checker import check
 from tango_safeloader.storage.shared_memory import Segment, padded
+from tango_safeloader.workers.environment import Environment
 
 # Anything larger stays out of spawn's pipe, where a child that died would leave the parent blocked.
 _INLINE = 1 << 14
@@ -16,7 +19,9 @@ class SharedPickle:
     def __init__(self, objects: dict[str, Any], step: str | None = None) -> None:
         """``objects`` are keyed by the names that an error should call them."""
         try:
-            packed = payload.dump(objects)
+            packed = self._dump(objects)
+        except WorkerError:
+            raise
         except Exception as error:
             raise with_culprits_named(error, objects, step) from None
         self.classes = packed.classes
@@ -28,9 +33,10 @@ class SharedPickle:
             self._write([memoryview(packed.head), *packed.buffers])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "classes": []}
+        return {name: value for name, value in vars(self).items() if name.startswith("_")}
 
     def unpack(self) -> tuple[dict[str, Any], list[type]]:
+        """The objects, and this process's copies of the classes that came by value."""
         if self._segment is None:
             return payload.load(self._head, [], self._attachments)
         # A private map: workers share its pages until one of them writes to an array.
@@ -38,6 +44,9 @@ class SharedPickle:
         self._segment.close()
         head, *buffers = (memory[start:end] for start, end in self._spans)
         return payload.load(head, buffers, self._attachments)
+
+    def _dump(self, objects: dict[str, Any]) -> payload.Payload:
+        return payload.dump(objects)
 
     def _write(self, parts: list[memoryview]) -> None:
         self._head, self._segment = None, Segment()
@@ -53,6 +62,41 @@ class SharedPickle:
             raise WorkerError(message) from None
 
 
+class ParentState(SharedPickle):
+    """The objects, with all that a fork would give them: variables, imports and settings.
+
+    ``receiver`` is a start method, or ``"rank"``.
+    """
+
+    def __init__(self, objects: dict[str, Any], step: str | None, receiver: str) -> None:
+        self.receiver = receiver
+        super().__init__(objects, step)
+
+    def unpack(self) -> tuple[dict[str, Any], list[type]]:
+        environment, imports = self._setup.unpack()[0].values()
+        environment.apply()
+        known = len(sys.modules)
+        collecting = gc.isenabled()
+        gc.disable()  # Or the collector would go through a large dataset again and again.
+        try:
+            imports.run()
+            objects, classes = super().unpack()
+        finally:
+            if collecting:
+                gc.enable()
+        if len(sys.modules) != known:  # The parent may have changed what those imports have set.
+            environment.apply()
+        return objects, classes
+
+    def _dump(self, objects: dict[str, Any]) -> payload.Payload:
+        pickler = state.dump(objects, with_bulk=self.receiver == "forkserver")
+        imports, read = pickler.reach.imports, pickler.reach.switches
+        self.libraries, self.bulk = list(imports.libraries), pickler.bulk.contents
+        environment = Environment.capture(self.libraries, read, self.receiver == "rank")
+        self._setup = SharedPickle({"environment": environment, "imports": imports})
+        return pickler.payload()
+
+
 def with_culprits_named(
     error: Exception, objects: dict[str, Any], step: str | None, **wording: str
 ) -> Exception:
@@ -64,18 +108,34 @@ def with_culprits_named(
 
 
 class RankArgument:
-    """Becomes the object that it holds, in a process that ``multiprocessing`` itself starts."""
+    """Becomes the object that it stands for, in a process that ``multiprocessing`` starts."""
 
     def __init__(self, name: str, obj: Any, step: str) -> None:
-        self._shared_pickle = SharedPickle({name: obj}, step)
+        self._name, self._all = name, _RankArguments(ParentState({name: obj}, step, "rank"))
+
+    @classmethod
+    def each(cls, objects: dict[str, Any], step: str) -> dict[str, "RankArgument"]:
+        """One for each object, from one pickle, so that what they share stays shared."""
+        together = _RankArguments(ParentState(objects, step, "rank"))
+        arguments = {name: cls.__new__(cls) for name in objects}
+        for name, argument in arguments.items():
+            argument._name, argument._all = name, together
+        return arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack_one, (self._shared_pickle,)
+        return dict.__getitem__, (self._all, self._name)
 
 
-def _unpack_one(shared_pickle: SharedPickle) -> Any:
-    (obj,) = shared_pickle.unpack()[0].values()
-    return obj
+@dataclass
+class _RankArguments:
+    state: ParentState
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _objects_of, (self.state,)
+
+
+def _objects_of(parent: ParentState) -> dict[str, Any]:
+    return parent.unpack()[0]
 
 
 @dataclass

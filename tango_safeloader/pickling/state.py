@@ -1,0 +1,272 @@
+"""The payload for workers: the user's objects, and the project's variables that they can reach.
+
+The variables are in the objects' own pickle, so what is one object here is one object there. Each
+is assigned as soon as the class or function that uses it has been loaded, which is before any
+``__setstate__`` of that class runs.
+"""
+
+import copyreg
+import functools
+import importlib
+import logging
+import sys
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import PurePath
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from tango_safeloader.handles import table
+from tango_safeloader.pickling import arrays, bulk, modules, paths, payload, reducers, sendable
+from tango_safeloader.pickling.pickler import PROTOCOL, by_value
+from tango_safeloader.pickling.reach import Reach, Variable, definition, has_address, home
+
+logger = logging.getLogger("tango_safeloader")
+
+_replaced: list[Any] = []
+"""In a child: the import-time values that were replaced. Their ``__del__`` must not run."""
+
+
+def dump(obj: Any, with_bulk: bool = False) -> "StatePickler":
+    """``with_bulk`` leaves long containers of plain data out of the pickle, for a fork server."""
+    try:
+        pickler = payload.pickled(obj, _BulkPickler if with_bulk else StatePickler)
+    except Exception:
+        if not sendable.forget():
+            raise
+        # A variable that could be pickled in the last epoch may have gained a lock since.
+        pickler = payload.pickled(obj, _BulkPickler if with_bulk else StatePickler)
+    if pickler.bulk.contents and not pickler.bulk.is_separate(lambda: pickler.memo.copy()):
+        return dump(obj)
+    return pickler
+
+
+class _Call:
+    """Pickles as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.function, self.args = function, args
+
+
+class _Remaining:
+    """Pickles as the assignments that no class or function has taken along."""
+
+
+class StatePickler(payload.PayloadPickler):
+    def __init__(self, file: IO[bytes], overlaps: arrays.Overlaps | None = None) -> None:
+        self.reach, self.bulk = Reach(modules.Imports.starting_with()), bulk.Bulk()
+        self._met: set[type] = set()
+        self._datasets: set[type] = set()
+        self._ordinary: set[type] = set()
+        self._markers: dict[int, tuple[str, str]] = {}
+        self._cells: dict[int, types.CellType] = {}
+        super().__init__(file, overlaps)
+
+    def dump_payload(self, obj: Any) -> None:
+        self.dump((obj, _Remaining(), self.classes))
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls in self._ordinary:
+            return NotImplemented
+        if cls is _Call:
+            return obj.function, obj.args
+        if cls is _Remaining:
+            assignments = self._assignments()
+            return tuple, ([*assignments, _Remaining()] if assignments else [],)
+        if cls is types.FunctionType or issubclass(cls, type):
+            return super().reducer_override(obj)
+        if is_first := cls not in self._met:
+            self._met.add(cls)
+            if self.reach.add_instance_of(cls):
+                self._datasets.add(cls)
+            self._markers.update(sendable.markers_of(cls))
+        if marker := sendable.home_of_object(obj) if cls is object else self._markers.get(id(obj)):
+            if modules.is_library(marker[0]) or marker[0] in self.reach.imports.project:
+                return _marker, (*marker, cls)
+        elif issubclass(cls, types.ModuleType):
+            self.reach.add(obj)
+        elif callable(obj) and (inner := paths.instance_dict(obj).get("__wrapped__")):
+            self.reach.add_inside(inner)  # Such a wrapper may pickle as a name.
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented and cls in self._datasets and cls not in self.dispatch_table:
+            return self._reduce_dataset(obj)
+        if is_first and reduced is NotImplemented and _is_ordinary(obj):
+            self._ordinary.add(cls)  # So that a million records cost one look-up each.
+        return reduced
+
+    def reduce_definition(self, obj: Any) -> Any:
+        self.reach.add(obj)
+        if (module := obj.__module__) and type(module) is str and module.startswith(_OURS):
+            return super().reduce_definition(obj)
+        assignments = self._assignments()
+        if has_address(obj):
+            return definition, (module, obj.__qualname__), assignments, None, None, _ignore
+        reduced = self._reduce_unnamed(obj)
+        assignments += self._assignments()
+        if not assignments:
+            return reduced
+        if reduced is NotImplemented:  # A library's wrapper, found by the name that it wraps.
+            reduced = _named, (module, obj.__qualname__)
+        build, args, state, _, _, fill = (*reduced, None, None, None, None)[:6]
+        return build, args, (assignments, fill, state), None, None, _fill
+
+    def _reduce_dataset(self, obj: Any) -> Any:
+        """The usual reduction, without the class: in a pickle, that would count as callable."""
+        build, args, *rest = reduced = obj.__reduce_ex__(PROTOCOL)
+        if build is not copyreg.__newobj__:  # type: ignore[attr-defined]
+            return reduced
+        return _new, (self._assignments(), _address(args[0]), *args[1:]), *rest
+
+    def _reduce_unnamed(self, obj: Any) -> Any:
+        reduced = super().reduce_definition(obj)
+        if type(obj) is not types.FunctionType:
+            return reduced
+        module = home(obj)
+        is_users = module or obj.__globals__ is modules.namespace("__main__")
+        if reduced is NotImplemented and is_users and self._can_send(obj, id(obj)):
+            # functools.wraps gave it another function's name, perhaps after the import.
+            reduced = by_value(sys.modules[obj.__module__], super().reduce_definition, obj)
+        if reduced is NotImplemented or not self.reach.shares_globals(obj):
+            return reduced
+        # cloudpickle gives each function its own copy of its globals, and cells of its own.
+        build, (code, _, *unset, empty_cells), (attributes, slots), *rest = reduced
+        pairs = zip(obj.__closure__ or (), empty_cells or (), strict=True)
+        cells = tuple(self._cells.setdefault(id(cell), empty) for cell, empty in pairs)
+        args = (code, _Call(_globals, module), *unset, cells or None)
+        return build, args, (attributes, {**slots, "__globals__": {}}), *rest
+
+    def _assignments(self) -> list[_Call]:
+        calls: list[tuple[bool, _Call]] = []
+        while variables := self.reach.take():
+            for variable in variables:
+                # The user's instances go last, as loading one may run code that reads the others.
+                late = type(variable.value) in paths.CONTAINERS or not modules.is_library(
+                    type(variable.value).__module__
+                )
+                calls.append((late, self._assignment(variable)))
+        return [call for _, call in sorted(calls, key=lambda entry: entry[0])]
+
+    def _assignment(self, variable: Variable) -> _Call:
+        owner, name, value = variable
+        key = (owner if type(owner) is str else id(owner), name)
+        owner = owner if type(owner) is str else _address(owner)
+        if name is None:
+            return _Call(_keep_only, owner, value)
+        if module := modules.name_of(value):
+            if not modules.unimportable(module):
+                return _Call(_assign, owner, name, _Call(importlib.import_module, module))
+        elif library := sendable.library_with(name, value, key):
+            return _Call(_assign_from_library, owner, name, library)
+        if self._can_send(value, key):
+            return _Call(
+                _assign_if_lacking if sendable.is_idle(value) else _assign, owner, name, value
+            )
+        logger.debug("%s of %s cannot be pickled, so workers keep their own", name, variable.owner)
+        return _Call(_update, owner, name, sendable.parts_of(value, key, self._can_send))
+
+    def _can_send(self, value: Any, key: Any) -> bool:
+        needed = sendable.modules_needed(value, key)
+        if needed is None:
+            self.reach.add_inside(value)
+        for module in needed or ():
+            self.reach.imports.add(module)
+        return needed is not None
+
+
+class _BulkPickler(StatePickler):
+    def persistent_id(self, obj: Any) -> bulk.Key | None:
+        if type(obj) in _BULK_TYPES and len(obj) >= bulk.LONG:
+            return self.bulk.key_of(obj)
+        return None
+
+
+_OURS = ("tango_safeloader.", "cloudpickle.", "builtins", "copyreg", "marshal")
+_BULK_TYPES = frozenset({list, dict, tuple})
+
+
+def _address(obj: Any) -> _Call:
+    return _Call(definition, obj.__module__, obj.__qualname__)
+
+
+def _is_ordinary(obj: Any) -> bool:
+    """Whether no reducer of ours could apply to another instance of this object's class."""
+    cls = type(obj)
+    return not (
+        (modules.is_library(cls.__module__) and not issubclass(cls, PurePath))
+        or issubclass(cls, (np.ndarray, torch.Tensor, types.ModuleType))
+        or callable(obj)
+        or table.describer(cls)
+        or reducers.reducer_for(cls, True)
+        or sendable.markers_of(cls)
+    )
+
+
+# The rest runs in the child.
+
+
+def _ignore(obj: Any, assignments: Any) -> None:
+    """Loading the assignments has made them."""
+
+
+def _new(assignments: Any, cls: Any, *args: Any) -> Any:
+    return cls.__new__(cls, *args)
+
+
+def _fill(obj: Any, parts: tuple[Any, Any, Any]) -> None:
+    _, fill, state = parts
+    if fill is not None:
+        fill(obj, state)
+
+
+def _named(module: str, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def _globals(module: str) -> dict[str, Any]:
+    return vars(importlib.import_module(module))
+
+
+def _marker(module: str, name: str, cls: Any) -> Any:
+    own = _globals(module).get(name)
+    return own if type(own) is cls else cls.__new__(cls)
+
+
+def _present(owner: Any, name: str) -> Any:
+    if type(owner) is types.FunctionType:
+        return getattr(owner, name, None)
+    return (_globals(owner) if type(owner) is str else vars(owner)).get(name)
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    _replaced.append(present := _present(owner, name))
+    if type(owner) is str:
+        _globals(owner)[name] = value
+    elif type(owner) is types.FunctionType:
+        setattr(owner, name, value)
+    elif present is not value or value is None:
+        type.__setattr__(owner, name, value)  # A metaclass may forbid what it has allowed itself.
+
+
+def _assign_if_lacking(owner: Any, name: str, value: Any) -> None:
+    if type(_present(owner, name)) is not type(value):
+        _assign(owner, name, value)
+
+
+def _assign_from_library(owner: Any, name: str, library: str) -> None:
+    with suppress(ImportError, KeyError):
+        _assign(owner, name, _globals(library)[name])
+
+
+def _update(owner: Any, name: str, parts: sendable.Parts) -> None:
+    parts.put_into(_present(owner, name), _replaced)
+
+
+def _keep_only(cls: type, names: list[str]) -> None:
+    """Delete the attributes that the parent has deleted."""
+    for name in vars(cls).keys() - names:
+        if not name.startswith("_") or type(vars(cls)[name]) is types.FunctionType:
+            type.__delattr__(cls, name)

@@ -1,0 +1,1 @@
+"""A small project whose datasets read state in all the usual ways."""
