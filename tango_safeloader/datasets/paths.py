@@ -7,10 +7,11 @@ from typing import Any
 
 import h5py
 
-from tango_safeloader.errors import InputError, MissingFileError, Refusal, did_you_mean
+from tango_safeloader.errors import InputError, MissingFileError, Refusal, did_you_mean, printable
 from tango_safeloader.handles import lazy
 from tango_safeloader.handles.families import hdf5_files
-from tango_safeloader.handles.proxy import is_proxy, unwrap
+from tango_safeloader.handles.proxy import is_proxy, location, unwrap
+from tango_safeloader.inputs import refuse_url
 from tango_safeloader.storage.identity import path_of
 
 
@@ -22,6 +23,16 @@ def expand_paths(paths: Any) -> list[str]:
 def file_proxies(paths: Any) -> list[Any]:
     """An unopened proxy for each file. Unlike a path, it can also stand for a file in memory."""
     return [_proxy(entry) for entry in _expand(paths)]
+
+
+def file_path(file: Any) -> str:
+    """The path of a file's proxy, or else a description of where it is."""
+    recipe = file._proxy_slot.recipe
+    return recipe.files[0].path if recipe.files else location(recipe) or "a file in memory"
+
+
+def path_shown(file: Any) -> str:
+    return printable(file_path(file), one_line=True)
 
 
 def _expand(paths: Any) -> list[Any]:
@@ -44,6 +55,7 @@ def _matches(entry: Any) -> list[Any]:
     path = os.path.abspath(pattern)
     if os.path.isfile(path):  # Before globbing, as a name may hold brackets.
         return [path]
+    refuse_url(written)
     if os.path.isdir(path):
         example = os.path.join(written, "*.h5")
         raise InputError(f"{written!r} is a folder. Name the files in it: {example!r}")

@@ -1,41 +1,70 @@
-"""What a file's chunks mean for the order in which its rows are best read."""
-
-from collections import Counter
+"""What a file's chunks mean for the order in which its samples are best read."""
 
 import numpy as np
 
-from tango_safeloader.datasets.open_file import path_shown
-from tango_safeloader.datasets.store import Store
+from tango_safeloader.datasets.survey import RowLayout
+from tango_safeloader.datasets.table import Table
 from tango_safeloader.handles.slots import file_bound
 
 _CONTIGUOUS_BLOCK_BYTES = 1 << 20
-_SLOW_BAND_ROWS = 4
-_SLOW_BAND_BYTES = 64 << 10
-_SLOW_PLAIN_BAND_BYTES = 1 << 20  # Without filters, a band costs only a copy.
+_SLOW_CHUNK_ROWS = 4
+_SLOW_BYTES = 64 << 10
+_SLOW_UNFILTERED_BYTES = 1 << 20  # Without filters, a chunk costs only a copy.
 _ENOUGH_CACHED = 0.9
 
 
-def block_starts(store: Store) -> np.ndarray:
-    """Blocks follow the bands of each file's heaviest chunked field, and never span files."""
-    starts = []
-    for first, length, layouts in zip(store.starts, store.lengths, store.layouts, strict=True):
-        heaviest = max(layouts, key=lambda layout: (layout.band_rows > 1, layout.row_bytes))
-        contiguous = max(1, _CONTIGUOUS_BLOCK_BYTES // max(1, heaviest.row_bytes))
-        step = heaviest.band_rows if heaviest.chunks else contiguous
-        starts.append(np.arange(first, first + length, step, dtype=np.int64))
+def block_starts(table: Table) -> np.ndarray:
+    """Blocks follow the chunks of each source's heaviest chunked track, and never span sources."""
+    sources, samples = table.sources, table.samples
+    if sources.whole:
+        return np.arange(samples.length)
+    # A ragged field's first track is not counted in rows, so its offsets stand for it.
+    fields = sources.fields
+    tracks = [track + bool(fields[key].offsets) for key, track in sources.track_of.items()]
+    block_rows = [_block_rows([layouts[track] for track in tracks]) for layouts in sources.layouts]
+    starts = [np.zeros(0, np.int64)]
+    for (source, first_row, _), first, count in zip(
+        samples.ranges.tolist(),
+        samples.first_indices.tolist(),
+        samples.counts.tolist(),
+        strict=True,
+    ):
+        if count:
+            step, last_row = (
+                block_rows[sources.layout_of[source]],
+                first_row + (count - 1) * samples.stride,
+            )
+            borders = np.arange(first_row - first_row % step, last_row + 1, step)
+            starts.append(
+                first + np.unique(np.maximum(0, -((first_row - borders) // samples.stride)))
+            )
     return np.concatenate(starts)
 
 
-def advice(store: Store, rows: np.ndarray | None) -> str | None:
-    """Why a full shuffle of these rows, or of all, will be slow, if it will be."""
-    return " ".join(filter(None, (_too_many_files(store, rows), _chunks_too_large(store)))) or None
+def _block_rows(layouts: list[RowLayout]) -> int:
+    heaviest = max(layouts, key=lambda layout: (_chunk_rows(layout) > 1, layout.row_bytes))
+    contiguous = max(1, _CONTIGUOUS_BLOCK_BYTES // max(1, heaviest.row_bytes))
+    return _chunk_rows(heaviest) if heaviest.chunks else contiguous
 
 
-def _too_many_files(store: Store, rows: np.ndarray | None) -> str | None:
-    count = len(store.files)
-    if count > file_bound() and rows is not None:
-        files = store.starts.searchsorted(rows % max(1, store.length), "right")
-        count = int(np.count_nonzero(np.bincount(files)))
+def _chunk_rows(layout: RowLayout) -> int:
+    return layout.chunks[0] if layout.chunks else 1
+
+
+def advice(table: Table, indices: np.ndarray | None) -> str | None:
+    """Why a full shuffle of these samples, or of all, will be slow, if it will be."""
+    if table.sources.whole:  # No two samples share a chunk, and few share a file.
+        return None
+    reasons = (_too_many_files(table, indices), _chunks_too_large(table))
+    return " ".join(filter(None, reasons)) or None
+
+
+def _too_many_files(table: Table, indices: np.ndarray | None) -> str | None:
+    samples = table.samples
+    if len(table.sources.files) <= file_bound() or not samples.length:
+        return None
+    used = samples.sources if indices is None else samples.locate(indices % samples.length)[0]
+    count = int(np.count_nonzero(np.bincount(table.sources.file_of[used])))
     if count <= file_bound():
         return None
     return (
@@ -45,27 +74,49 @@ def _too_many_files(store: Store, rows: np.ndarray | None) -> str | None:
     )
 
 
-def _chunks_too_large(store: Store) -> str | None:
-    for column, name in enumerate(store.fields.values()):
-        stored = [(layouts[column], store.lengths[i]) for i, layouts in enumerate(store.layouts)]
-        totals: Counter[int] = Counter()  # Rows of one size share a ring.
-        for layout, length in stored:
-            totals[layout.row_bytes] += layout.cacheable * length * layout.row_bytes
-        for file, (layout, length) in enumerate(stored):
-            rows = min(layout.band_rows, length)
-            slow = _SLOW_BAND_BYTES if layout.filtered else _SLOW_PLAIN_BAND_BYTES
-            if not layout.cacheable or rows < _SLOW_BAND_ROWS or rows * layout.row_bytes < slow:
-                continue
-            place = store.cache().places.get((file, column))
-            held = place[0].capacity * layout.row_bytes if place else 0
-            if held >= _ENOUGH_CACHED * (total := totals[layout.row_bytes]):
-                continue
-            return (
-                f"Shuffled reads of {name!r} in {path_shown(store.files[file])} will be slow: "
-                f"its chunks are {layout.chunks}, so reading one row decodes {rows:,}, and the "
-                f"cache holds {held / 1e6:,.0f} MB of its {total / 1e6:,.0f} MB. "
-                "Use BlockShuffleSampler (in a config, the sampler safeloader::block_shuffle), "
-                "raise cache_bytes, or write the file again with "
-                f"chunks={(1, *layout.row_shape)}."
-            )
+def _chunks_too_large(table: Table) -> str | None:
+    sources, samples = table.sources, table.samples
+    rows = np.bincount(
+        sources.layout_of[samples.sources],
+        samples.ranges[:, 2] - samples.ranges[:, 1],
+        len(sources.layouts),
+    )
+    regular = [track for key, track in sources.track_of.items() if not sources.fields[key].offsets]
+    cached = [
+        (number, track, layouts[track])
+        for track in regular
+        for number, layouts in enumerate(sources.layouts)
+        if rows[number] and _is_cached(layouts[track])
+    ]
+    total = sum(rows[number] * layout.row_bytes for number, _, layout in cached)
+    window = samples.window if isinstance(samples.window, int) else 1
+    for number, track, layout in cached:
+        source = int(np.argmax(np.where(sources.layout_of == number, sources.lengths, -1)))
+        decoded = min(_chunk_rows(layout), int(sources.lengths[source]))
+        slow = _SLOW_BYTES if layout.filtered else _SLOW_UNFILTERED_BYTES
+        if decoded < _SLOW_CHUNK_ROWS * window or decoded * layout.row_bytes < slow:
+            continue
+        cache = sources.cache()
+        if (held := cache.capacity if cache else 0) >= _ENOUGH_CACHED * total:
+            return None
+        name, axis, _ = sources.tracks[track]
+        better = list(layout.row_shape)
+        better.insert(axis % (len(better) + 1), window)
+        return (
+            f"Shuffled reads of {name!r} in {sources.where(source)} will be slow: its chunks hold "
+            f"{decoded:,} rows, which are decoded together, and the cache holds "
+            f"{held / 1e6:,.0f} MB of {total / 1e6:,.0f} MB. Use BlockShuffleSampler (in a config, "
+            "the sampler safeloader::block_shuffle), raise cache_bytes, or write the file again "
+            f"with chunks={tuple(better)}."
+        )
     return None
+
+
+def _is_cached(layout: RowLayout) -> bool:
+    """Whether a row costs more to read than to copy."""
+    tiled = (
+        _chunk_rows(layout) > 1
+        and layout.chunks is not None
+        and layout.chunks[1:] != layout.row_shape
+    )
+    return layout.typestr is not None and (layout.filtered or tiled)

@@ -25,7 +25,6 @@ from tango_safeloader.errors import (
     UnpicklableError,
 )
 from tango_safeloader.handles.slots import file_bound
-from tango_safeloader.storage.readers import MappedReader, Reader
 
 GZIP = dict(chunks=(8, 512), compression="gzip")
 STORAGE = pytest.mark.parametrize("storage", [{}, GZIP], ids=["contiguous", "gzip"])
@@ -178,7 +177,7 @@ def test_a_pickle_is_plain_data_under_public_names(tmp_path):
 def test_a_later_format_is_refused(path):
     state = HDF5Dataset(path, "labels").__getstate__()
     text, *files = state["_hdf5"]
-    state["_hdf5"] = (json.dumps({**json.loads(text), "format": 2}), *files)
+    state["_hdf5"] = (json.dumps({**json.loads(text), "format": 3}), *files)
     with pytest.raises(HandleError, match="Upgrade"):
         HDF5Dataset.__new__(HDF5Dataset).__setstate__(state)
 
@@ -210,10 +209,10 @@ def test_a_file_with_a_writer(tmp_path, storage):
             file["scans/images"][:] = value
             loader = SafeDataLoader(dataset, batch_size=20, num_workers=workers)
             assert [batch["x"].unique().tolist() for batch in loader] == [[value]] * 2
-        assert type(dataset._hdf5._opened(0).readers[0]) is Reader
+        assert dataset._hdf5.sources.open(0).memory() is None
     dataset.close()
     if not storage:  # With the writer gone, it is fast again.
-        assert type(dataset._hdf5._opened(0).readers[0]) is MappedReader
+        assert dataset._hdf5.selector.select(np.array([0]))["x"][0, 0] == 9
 
 
 def corrupt(path):
@@ -319,23 +318,4 @@ def test_thousands_of_files_under_a_low_descriptor_limit(project, tmp_path):
     for number in range(5000):
         own = model.replace(np.int64(0x1122334455667788).tobytes(), np.int64(number).tobytes())
         (tmp_path / f"{number:04}.h5").write_bytes(own)
-    script = """
-        import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        import psutil
-        from torch.utils.data import ConcatDataset
-        from tango_safeloader import HDF5Dataset, SafeDataLoader
-
-        def numbers(dataset, **options):
-            for batch in SafeDataLoader(dataset, batch_size=100, **options):
-                memory.append(psutil.Process().memory_info().rss)
-                yield from batch["number"].tolist()
-
-        memory = []
-        assert list(numbers(HDF5Dataset("*.h5", "number"))) == list(range(5000))
-        # An open file takes about half a megabyte.
-        assert memory[-1] - memory[10] < 30e6, memory
-        each = ConcatDataset([HDF5Dataset(f"{number:04}.h5", "number") for number in range(1000)])
-        assert list(numbers(each, num_workers=2)) == list(range(1000))
-    """
-    project.python(script)
+    project.script("many_files.py")

@@ -11,6 +11,8 @@ from tango.common import Params
 from tango.common.exceptions import ConfigurationError
 from tango.workspaces import MemoryWorkspace
 
+from tango_safeloader.steps.hdf5_step import HDF5Step
+
 
 def data(**keys):
     config = {"type": "safeloader::hdf5", "fields": {"x": "x", "y": "y"}, **keys}
@@ -146,3 +148,157 @@ def test_a_digest_is_remembered_privately(rows_file, capfd):
     assert shown == [True, False]
     if os.name == "posix":
         assert os.stat(os.environ["XDG_CACHE_HOME"] + "/tango_safeloader").st_mode & 0o077 == 0
+
+
+@pytest.fixture
+def episodes(tmp_path):
+    """Six episodes of three subjects. In each, x[i] is four times 10 * episode + i."""
+    with h5py.File(path := tmp_path / "episodes.h5", "w") as file:
+        for number in range(6):
+            group = file.create_group(f"{'seen' if number < 4 else 'held'}/demo_{number}")
+            group["x"] = (10 * number + np.arange(5)).repeat(4).reshape(5, 4)
+            group["y"], group["z"] = np.arange(5), np.arange(5)
+            group.attrs["subject"] = group["y"].attrs["subject"] = number % 3
+    return str(path)
+
+
+def test_the_id_follows_every_key_about_samples(episodes):
+    fractions, crop = {"train": 0.5, "test": 0.5}, {"shape": [2]}
+    changes = [
+        {},
+        {"groups": "seen/*"},
+        *({"window": window} for window in (1, 2, "all")),
+        {"stride": 2},
+        *({"crop": {**crop, **more}} for more in ({}, {"shape": [3]}, {"at": "random"})),
+        *({"window": 2, "crop": {**crop, "fields": keys}} for keys in (["x"], ["y"])),
+        *(
+            {"fields": {"x": "x", "y": field}}
+            for field in (
+                "z",
+                {"name": "y", "dtype": "float32"},
+                {"name": "y", "unpack": True},
+                {"name": "y", "axis": -1},
+                {"name": "y", "attr": "subject"},
+                {"attr": "subject"},
+                {"origin": "row"},
+                {"origin": "group"},
+            )
+        ),
+        *(
+            {"splits": fractions, "split_by": by}
+            for by in ("row", "group", "order", {"attr": "subject"}, {"name": "z"})
+        ),
+        *(
+            {"splits": {**fractions, name: {"fraction": 0.5, **own}}, "split_by": "row"}
+            for name in fractions
+            for own in ({"stride": 2}, {"crop": crop}, {"transform": "toy.jitter"})
+        ),
+    ]
+    upstream = Step.from_params({"type": "tango_safeloader.demo.MakeEpisodes"})
+    for path in (episodes, upstream):
+        steps = [
+            HDF5Step(**{"path": path, "fields": ["x", "y"], "groups": "*/*", **c}) for c in changes
+        ]
+        assert len({step.unique_id for step in steps}) == len(changes)
+
+
+def test_a_key_at_its_default_leaves_the_id_as_it_was(rows_file):
+    fractions = {"train": 0.5, "test": 0.5}
+    defaults = {"groups": None, "window": None, "stride": "1", "crop": None, "split_by": "row"}
+    spelled_out = data(
+        path=str(rows_file),
+        fields={"x": {"name": "x", "unpack": False}, "y": {"name": "y", "axis": 0}},
+        splits={"train": {"fraction": 0.5}, "test": 0.5},
+        **defaults,
+    )
+    short = data(path=str(rows_file), splits=fractions)
+    assert spelled_out.unique_id == short.unique_id and rows(spelled_out) == rows(short)
+
+
+def test_the_id_follows_names_and_linked_files_only_where_samples_hold_them(episodes, tmp_path):
+    def step_id(path, field, **keys):
+        return data(path=str(path), groups="*/*", window="all", fields=[field], **keys).unique_id
+
+    renamed = shutil.copy(episodes, tmp_path / "renamed.h5")
+    assert step_id(renamed, "x") == step_id(episodes, "x")
+    assert step_id(renamed, {"origin": "file"}) != step_id(episodes, {"origin": "file"})
+    with h5py.File(front := tmp_path / "front.h5", "w") as file:
+        file["seen"] = h5py.ExternalLink("episodes.h5", "seen")
+    by_subject = {"splits": {"a": 0.5, "b": 0.5}, "split_by": {"attr": "subject"}}
+    cases = [("x", {}), ({"attr": "subject"}, {}), ({"origin": "group"}, by_subject)]
+    before = [step_id(front, field, **keys) for field, keys in cases]
+    with h5py.File(episodes, "r+") as file:
+        file["seen/demo_3"].attrs["subject"] = 1
+    assert not {step_id(front, field, **keys) for field, keys in cases} & set(before)
+
+
+def test_splits_of_groups_each_with_options_of_their_own(episodes):
+    splits = {
+        "train": {"group": "seen", "stride": 4, "transform": {"type": "toy.jitter", "scale": 0}},
+        "test": {"groups": ["held/demo_5"], "crop": {"shape": [2]}},
+    }
+    step = data(path=episodes, groups="demo_[01]", splits=splits)
+    assert rows(step) == {"train": [0, 4, 10, 14], "test": [50, 51, 52, 53, 54]}
+    assert [len(split[0]["x"]) for split in step.result(MemoryWorkspace()).values()] == [4, 2]
+    one = data(
+        path=episodes, fields={"x": "/x", "y": {"attr": "subject"}}, splits={"a": "held/demo_4"}
+    )
+    assert one.result(MemoryWorkspace())["a"][0]["y"] == 1
+
+
+def test_short_sources_are_counted_once(episodes, caplog):
+    with h5py.File(episodes, "r+") as file:
+        file["seen/demo_9/x"], file["seen/demo_9/y"] = [[0]], [0]
+    step = data(path=episodes, groups="*/*", window=5)
+    for _ in range(2):
+        assert len(step.result(MemoryWorkspace())["train"]) == 6
+    assert caplog.text.count("1 of 7 sources are shorter") == 1
+
+
+HALVES = {"a": 0.5, "b": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"splits": HALVES}, "fractions need a split_by"),
+        ({"split_by": "group"}, "split_by says what the fractions .* there are none"),
+        ({"splits": HALVES, "split_by": {"atr": "subject"}}, "split_by: .*Did you mean 'attr'"),
+        ({"splits": {"a": {"fracton": 0.5}}}, "split 'a': .*Did you mean 'fraction'"),
+        ({"splits": {"a": {"fraction": 0.5, "group": "seen"}}}, "takes no group"),
+        ({"splits": {"a": {"transform": "toy.jiter"}}}, "split 'a': transform: cannot import"),
+        ({"splits": {"a": {"stride": 0}}}, "split 'a': stride must be"),
+        (
+            {"splits": {"a": {"crop": {"shape": [1], "fields": ["w"]}}}},
+            "split 'a': crop: .*field 'w'",
+        ),
+        ({"fields": {"x": {"name": "x", "dtyp": "f4"}}}, "field 'x': .*Did you mean 'dtype'"),
+        ({"windows": 2}, "Did you mean 'window'"),
+    ],
+)
+def test_keys_are_checked_even_before_another_step_has_made_the_file(keys, message):
+    upstream = Step.from_params({"type": "tango_safeloader.demo.MakeEpisodes"})
+    with pytest.raises(ConfigurationError, match=f'^step "data": .*{message}'):
+        HDF5Step(step_name="data", **{"path": upstream, "fields": "x", "groups": "*/*", **keys})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"window": 6}, "split 'train' would be empty: .* has 5, and the window is 6"),
+        ({"crop": {"shape": [5]}}, "does not fit.*'x' in group '/held/demo_4'"),
+        ({"splits": HALVES, "split_by": "file"}, "would be empty: 0.5 of 1 files"),
+        ({"groups": "seen/episode_*"}, "nothing in .* matches.*'/seen/demo_0'"),
+    ],
+)
+def test_the_files_are_checked_when_the_config_is_read(episodes, keys, message):
+    with pytest.raises(ConfigurationError, match=f'^step "data": .*{message}'):
+        data(**{"path": episodes, "groups": "*/*", **keys})
+
+
+def test_a_step_holds_no_file_open_and_can_be_written_as_a_config(episodes):
+    step = HDF5Step(step_name="data", path=episodes, fields="x", groups="*/*", window=2)
+    assert len(step.result(MemoryWorkspace())["train"][0]["x"]) == 2
+    h5py.File(episodes, "r+").close()
+    again = StepGraph.from_params(StepGraph({"data": step}).to_config())["data"]
+    assert again.unique_id == step.unique_id
