@@ -1,15 +1,19 @@
-"""The default collator."""
+"""The default collator, and one that pads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tango.integrations.torch import DataCollator
-from torch.utils.data import default_collate
+from torch.utils.data._utils import collate as stock
 
-from tango_safeloader.errors import InputError
+from tango_safeloader.errors import InputError, did_you_mean
+from tango_safeloader.inputs import Raw, flag, located, number
 from tango_safeloader.loading.columnar import empty_tensor
+
+_SMALL_BYTES = 2048  # Up to this size of one value, a second copy costs less than Python's checks.
+_INT64 = np.dtype(np.int64)
 
 
 @DataCollator.register("safeloader::collate")
@@ -18,39 +22,200 @@ class SafeCollator(DataCollator[Any]):
 
     In a dict, tensors, numbers and numpy values become tensors. Ragged arrays and anything else
     stay lists.
+
+    :param nested: Collate dicts inside an item too, as torch does, and not keep them in a list.
     """
 
+    nested = False  # Not set on an instance unless it is true, so that step ids stay as they were.
+
+    def __init__(self, nested: Raw[bool | str] = False) -> None:
+        if flag("nested", nested):
+            self.nested = True
+
     def __call__(self, items: list[Any]) -> Any:
-        if items[0] is None:
+        first = items[0]
+        if type(first) is dict or isinstance(first, Mapping):
+            return {key: self._collate([item[key] for item in items]) for key in first}
+        if first is None:
             raise InputError(
                 "The dataset returned None as an item. Does its __getitem__ lack a return?"
             )
+        functions = stock.default_collate_fn_map
+        if functions.get(np.ndarray) is stock.collate_numpy_array_fn:
+            functions = {**functions, np.ndarray: _stack_as_torch_does}
+        return stock.collate(items, collate_fn_map=functions)
+
+    @classmethod
+    def check_arguments(cls, **arguments: Any) -> None:
+        cls(**arguments)
+
+    def _from_columns(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The finished batch, from what ``SafeCollator()`` makes of the items."""
+        return batch
+
+    def _collate(self, values: list[Any]) -> Any:
+        first = values[0]
+        if isinstance(first, (np.ndarray, np.generic)):
+            return _stack_numpy(values)
+        if isinstance(first, torch.Tensor):
+            return torch.stack(values)
+        if isinstance(first, (int, float)):
+            return torch.tensor(values)
+        if self.nested and isinstance(first, Mapping):
+            return {key: self._collate([value[key] for value in values]) for key in first}
+        return values
+
+
+@DataCollator.register("safeloader::pad")
+class PadCollator(SafeCollator):
+    """Pads the first axis of some fields to the batch's longest, and collates the rest as usual.
+
+    For each padded field ``x`` the batch also has ``x_length``, the lengths before padding.
+
+    :param value: What to pad with: one number, or a number for each field by its name.
+    """
+
+    def __init__(
+        self,
+        fields: Raw[Sequence[str] | str],
+        value: Raw[float | Mapping[str, float]] = 0,
+        nested: Raw[bool | str] = False,
+    ) -> None:
+        super().__init__(nested)
+        names = [fields] if isinstance(fields, str) else fields
+        if not (isinstance(names, Sequence) and names and all(type(n) is str for n in names)):
+            raise InputError(
+                f"fields must be a key of the items or a list of keys; got {fields!r}."
+            )
+        values = dict(value) if isinstance(value, Mapping) else dict.fromkeys(names, value)
+        if strays := [name for name in values if name not in names]:
+            raise InputError(f"value names {strays[0]!r}, which is not one of the fields {names}.")
+        self.values = {name: _pad_value(values.get(name, 0)) for name in names}
+
+    def __call__(self, items: list[Any]) -> Any:
         if not isinstance(items[0], Mapping):
-            return default_collate(items)
-        return {key: _collate_values([item[key] for item in items]) for key in items[0]}
+            raise InputError(
+                f"Padding needs items that are dicts; got a {type(items[0]).__name__}."
+            )
+        columns = {key: [item[key] for item in items] for key in items[0]}
+        return self._from_columns(
+            {
+                key: each if key in self.values else self._collate(each)
+                for key, each in columns.items()
+            }
+        )
+
+    def _from_columns(self, batch: dict[str, Any]) -> dict[str, Any]:
+        for name, value in self.values.items():
+            with located(f"Cannot pad {name!r}"):
+                if name not in batch:
+                    keys = [str(key) for key in batch]
+                    raise InputError(f"the items' keys are {keys}.{did_you_mean(name, keys)}")
+                if f"{name}_length" in batch:
+                    raise InputError(f"the items already have a key '{name}_length'. Rename it.")
+                batch[name], batch[f"{name}_length"] = _pad(batch[name], value)
+        return batch
 
 
-def _collate_values(values: list[Any]) -> Any:
-    first = values[0]
-    if isinstance(first, torch.Tensor):
-        return torch.stack(values)
-    if isinstance(first, (np.ndarray, np.generic)):
-        return _stack_numpy(values)
-    if isinstance(first, (int, float)):
-        return torch.tensor(values)
-    return values
+def reads_columns(collate_fn: Any) -> bool:
+    """Whether a columnar dataset may make whole batches, as nothing needs to see the items."""
+    return type(collate_fn) in (SafeCollator, PadCollator)
 
 
 def _stack_numpy(values: list[Any]) -> Any:
+    """A tensor, or the list itself if the values are ragged or torch has no such type."""
+    first = values[0]
+    if first.dtype.kind not in "biufc":
+        return values
+    if first.nbytes <= _SMALL_BYTES:
+        try:
+            stacked = np.array(values)
+        except ValueError:
+            return values
+        return _as_tensor(stacked, stacked.shape, stacked.dtype, values)
+    arrays = list(map(np.asarray, values))
+    dtypes = {array.dtype for array in arrays}
+    if len({array.shape for array in arrays}) > 1 or any(d.kind not in "biufc" for d in dtypes):
+        return values
+    return _as_tensor(arrays, (len(values), *first.shape), np.result_type(*dtypes), values)
+
+
+def _as_tensor(values: Any, shape: tuple[int, ...], dtype: Any, otherwise: Any = None) -> Any:
+    if (tensor := empty_tensor(shape, dtype)) is None:
+        return otherwise
+    tensor.numpy()[...] = values
+    return tensor
+
+
+def _stack_as_torch_does(values: Sequence[Any], **options: Any) -> Any:
+    """torch makes a tensor of each array first, which is needed only if they are not all alike."""
+    first = values[0]
     try:
-        forms = {(value.shape, value.dtype) for value in values}
-    except AttributeError:  # Python numbers among numpy's.
-        forms = {(array.shape, array.dtype) for array in map(np.asarray, values)}
-    shapes, dtypes = map(set, zip(*forms, strict=True))
-    if len(shapes) > 1 or any(dtype.kind not in "biufc" for dtype in dtypes):
-        return values
-    batch = empty_tensor((len(values), *shapes.pop()), np.result_type(*dtypes))
-    if batch is None:
-        return values
-    batch.numpy()[...] = values
-    return batch
+        alike = {(type(v), v.dtype, v.shape) for v in values} == {
+            (np.ndarray, first.dtype, first.shape)
+        }
+    except AttributeError:
+        alike = False
+    # torch keeps a layout such as channels-last, which affects rounding.
+    if alike and first.flags.c_contiguous:
+        tensor = _as_tensor(values, (len(values), *first.shape), first.dtype)
+        if tensor is not None:
+            return tensor.to(torch.get_default_device())
+    return stock.collate_numpy_array_fn(values, **options)
+
+
+def _pad_value(value: Any) -> Any:
+    if isinstance(value, (bool, float)):  # NaN and infinity are fair padding.
+        return value
+    return number("value", value, least=-np.inf)
+
+
+def _pad(rows: Any, value: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """``rows`` is a list of arrays, tensors or lists, or a tensor if they are all of one length."""
+    try:
+        lengths = np.fromiter(map(len, rows), _INT64, len(rows))
+    except TypeError:
+        raise InputError("it is a single value, with no axis to pad.") from None
+    joined = _joined(rows)
+    try:
+        padded = joined.new_full((len(rows), int(lengths.max()), *joined.shape[1:]), value)
+        fits = (
+            joined.is_floating_point()
+            or joined.is_complex()
+            or joined.new_full((), value).item() == value
+        )
+    except (RuntimeError, OverflowError):
+        fits = False
+    if not fits:
+        raise InputError(f"it is {joined.dtype}, which cannot hold the value {value}.")
+    filled = np.arange(padded.shape[1]) < lengths[:, None]
+    if joined.is_cpu and not joined.requires_grad and joined.dtype is not torch.bfloat16:
+        padded.numpy()[filled] = joined.numpy()  # Several times faster than torch's.
+    else:
+        padded[torch.from_numpy(filled)] = joined
+    return padded, _as_tensor(lengths, lengths.shape, _INT64)
+
+
+def _joined(rows: Any) -> torch.Tensor:
+    """The rows end to end, in the type that collating them would give."""
+    try:
+        if isinstance(rows[0], torch.Tensor):
+            return rows.flatten(0, 1) if isinstance(rows, torch.Tensor) else torch.cat(rows)
+        if not isinstance(rows[0], np.ndarray):
+            values = [value for row in rows for value in row]
+            if not values or not isinstance(values[0], (np.ndarray, np.generic, torch.Tensor)):
+                return torch.tensor(values, dtype=None if values else torch.int64, device="cpu")
+            return (
+                torch.stack(values)
+                if isinstance(values[0], torch.Tensor)
+                else _joined([np.array(values)])
+            )
+        # An empty row may have been made with another type or shape than the rest.
+        joined = np.concatenate([row for row in rows if len(row)] or rows[:1])
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"its values must be numbers, alike but for their first axis: {error}"
+        ) from None
+    if (tensor := _as_tensor(joined, joined.shape, joined.dtype)) is None:
+        raise InputError(f"torch has no tensors of {joined.dtype}.")
+    return tensor

@@ -38,6 +38,25 @@ def resolve(name: str, spec: Any, registry: type[Registrable]) -> tuple[Any, dic
     return target, arguments
 
 
+def check_arguments(name: str, spec: Any, registry: type[Registrable]) -> None:
+    """Check a spec's keys and, for our samplers and collators, its values. Needs no dataset."""
+    target, arguments = resolve(name, spec, registry)
+    if getattr(target, "__module__", "").startswith("tango_safeloader."):
+        with located(name):
+            try:
+                getattr(target, "check_arguments", dict)(**arguments)
+            except TypeError as error:  # A key that has no default is missing.
+                raise InputError(str(error)) from None
+    _refuse_wrong_kind(name, target)
+
+
+def _refuse_wrong_kind(name: str, target: Any) -> None:
+    gives_batches = getattr(target, "_gives_batches", None)
+    if gives_batches is not None and gives_batches != (name == "batch_sampler"):
+        gives, other = ("batches", "batch_sampler") if gives_batches else ("indices", "sampler")
+        raise InputError(f"{name}: {target.__name__} gives {gives}, so it goes under {other}.")
+
+
 def build_callable(name: str, value: Any, registry: type[Registrable] = RegistrableFunction) -> Any:
     """A class is called with the spec's other keys; a function is given them on each call."""
     if isinstance(value, Lazy):
@@ -52,7 +71,8 @@ def build_callable(name: str, value: Any, registry: type[Registrable] = Registra
     if not inspect.isclass(target):
         return partial(target, **arguments) if arguments else target
     if issubclass(target, registry):
-        return registry.from_params(_as_params(value))
+        with located(name):
+            return registry.from_params(_as_params(value))
     if issubclass(target, FromParams):
         return target(**create_kwargs(target.__init__, target, Params(arguments)))  # type: ignore[arg-type]
     return target(**arguments)
@@ -60,10 +80,12 @@ def build_callable(name: str, value: Any, registry: type[Registrable] = Registra
 
 def build_sampler(name: str, value: Any, dataset: Any) -> Any:
     if is_spec(value):
-        resolve(name, value, Sampler)
+        check_arguments(name, value, Sampler)
         value = Lazy(Sampler, _as_params(value))
     if isinstance(value, Lazy):
-        return value.construct(data_source=dataset, dataset=dataset)
+        with located(name):
+            value = value.construct(data_source=dataset, dataset=dataset)
+    _refuse_wrong_kind(name, type(value))
     return value
 
 

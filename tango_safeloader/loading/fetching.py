@@ -1,137 +1,317 @@
-"""An epoch's tasks, and the fetcher that makes a batch of each, in a worker or in the parent."""
+"""From a task to a batch. The same code runs in a worker and, with no workers, in the parent."""
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils import data
+from torch.utils.data import Subset, _DatasetKind, get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory
 
-from tango_safeloader.loading.collate import SafeCollator
+from tango_safeloader.errors import InputError, WorkerError
+from tango_safeloader.loading.collate import reads_columns
 from tango_safeloader.loading.columnar import Source, columnar_source
-from tango_safeloader.loading.samplers import is_ordered
-from tango_safeloader.loading.seeding import PrivateStream, Streams, derive
-from tango_safeloader.machine import rank_and_world_size
+from tango_safeloader.loading.failures import Failure, PackedError, failing_alone, unlike_the_rest
+from tango_safeloader.loading.generators import find_generators
+from tango_safeloader.loading.seeding import Streams, derive, name_twins
+from tango_safeloader.loading.verify import Summary, summarize
+from tango_safeloader.loading.wrappers import describe_sample, show_indices
 from tango_safeloader.patches import Patch
+from tango_safeloader.pickling.portable import without_portable
+from tango_safeloader.workers.ownership import owned
 
-_NEVER_SHARDED = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+Task = tuple[int | None, Any]
+"""The seed of a batch's random draws, if it has one, and the batch's indices."""
 
+Reading = dict[int | None, Summary]
+"""What ``verify`` compares: each item by its place in the batch, and under ``None`` the batch."""
 
-def row_sampler(index_sampler: Any) -> Any:
-    """The sampler of single indices, through torch's plain batching."""
-    plain = getattr(type(index_sampler), "__iter__", None) is data.BatchSampler.__iter__
-    return index_sampler.sampler if plain else index_sampler
+_NEVER_SKIPPED = (MemoryError, WorkerError)  # They say nothing about the sample.
 
 
 @dataclass
-class Tasks:
-    """Stands in for the sampler. A task is the seed of a batch's draws, and its indices."""
+class Outcome:
+    """Takes a batch's place when there is more to tell the loader than the batch."""
 
-    index_sampler: Any
-    seed: int | None
-    epoch: int
-    as_arrays: bool
+    batch: Any = None
+    kept: list[Any] | None = None
+    """The indices that are in the batch, if some were skipped."""
+    skipped: list[Failure] = field(default_factory=list)
+    fatal: Failure | None = None
+    reading: Reading | None = None
+    generator_states: dict[str, Any] | None = None
+    """For ``verify`` without a seed: the worker's generators just before it read the batch."""
 
-    def __len__(self) -> int:
-        return len(self.index_sampler)
-
-    def __iter__(self) -> Iterator[tuple[int | None, Any]]:
-        if self.seed is None:
-            return zip(itertools.repeat(None), self._indices())
-        epoch_key = derive(self.seed, rank_and_world_size()[0], self.epoch)
-        keys = (derive(epoch_key, position) for position in itertools.count())
-        return zip(keys, self._indices(), strict=False)
-
-    def _indices(self) -> Iterator[Any]:
-        sampler = row_sampler(self.index_sampler)
-        if is_ordered(sampler) or type(sampler) is data.SequentialSampler:
-            return self._slices(sampler)
-        return iter(self.index_sampler) if self.seed is None else self._seeded(sampler)
-
-    def _slices(self, sampler: Any) -> Iterator[Any]:
-        ordered = is_ordered(sampler)
-        order = sampler.order(self.epoch, self.seed) if ordered else np.arange(len(sampler))
-        if sampler is self.index_sampler:
-            yield from map(int, order)
-            return
-        size = self.index_sampler.batch_size
-        end = len(order) - len(order) % size if self.index_sampler.drop_last else len(order)
-        for start in range(0, end, size):
-            rows = order[start : start + size]
-            yield rows if self.as_arrays else rows.tolist()
-
-    def _seeded(self, sampler: Any) -> Iterator[Any]:
-        # A sampler that splits the data among ranks may rely on their drawing alike.
-        rank = rank_and_world_size()[0] if type(sampler) in _NEVER_SHARDED else 0
-        stream = PrivateStream(derive(self.seed, "sampler", rank, self.epoch))
-        indices = stream.call(iter, self.index_sampler)
-        end = object()
-        while (batch := stream.call(next, indices, end)) is not end:
-            yield batch
-
-
-def reads_batches(collate_fn: Any) -> bool:
-    """Whether a columnar dataset may make finished batches, as nothing needs to see the items."""
-    return type(collate_fn) is SafeCollator
+    def pin_memory(self) -> "Outcome":
+        self.batch = pin_memory(self.batch)
+        return self
 
 
 class Fetcher:
-    """Stands in front of torch's fetcher for a map-style dataset."""
+    """Takes the place of torch's fetcher for a map-style dataset."""
 
-    def __init__(self, stock: Any, source: Source | None, seeded: bool, in_worker: bool) -> None:
-        self._stock, self._in_worker = stock, in_worker
-        self._streams = Streams(_holders(stock.dataset, stock.collate_fn)) if seeded else None
-        self._source = source if stock.auto_collation and reads_batches(stock.collate_fn) else None
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[Any], Any],
+        batched: bool,
+        source: Source | None,
+        streams: Streams | None,
+        skips: bool,
+    ) -> None:
+        self.dataset, self.collate_fn, self.streams = dataset, collate_fn, streams
+        self._batched, self._skips = batched, skips
+        self._source = source if batched and reads_columns(collate_fn) else None
+        self._source_draws = self._source is not None and self._source.dataset._draws
+        self._has_getitems = batched and _has_getitems(dataset)
 
-    def fetch(self, task: tuple[int | None, Any]) -> Any:
+    def fetch(self, task: Task) -> Any:
+        """In the main process, whose generators must stay as they are."""
+        if self._source and not self._source_draws and (batch := self._read_columns(task[1])):
+            return batch
+        if self.streams is None:
+            result = self.make_batch(task)
+        else:
+            result = self.streams.call_and_restore(self.make_batch, task)
+        stacked = self._batched and reads_columns(self.collate_fn)
+        if type(result) is not Outcome:
+            return owned(result, stacked)
+        result.batch = owned(result.batch, stacked)
+        return result
+
+    def make_batch(self, task: Task, reading: Reading | None = None) -> Any:
+        """The batch, or an ``Outcome``. A summary of each item is put in ``reading``."""
         key, indices = task
-        if self._source:  # Reading whole columns draws nothing, so it needs no seeding.
-            dataset, rows = self._source
-            wanted = np.asarray(indices)
-            if wanted.dtype == np.int64 and wanted.ndim == 1:
-                batch = dataset._read_batch(wanted if rows is None else rows[wanted])
-                if batch is not None:
-                    return batch
-                indices = wanted.tolist()
-        if self._streams is None or self._in_worker:
-            return self._fetch_items(key, indices)
-        return self._streams.call_and_restore(self._fetch_items, key, indices)
-
-    def _fetch_items(self, key: int | None, indices: Any) -> Any:
-        if self._streams is not None and key is not None:
-            self._streams.seed(key)
+        if self._source and not (self._skips and self._source_draws):
+            if self._source_draws:
+                self._seed(key)
+            if batch := self._read_columns(indices):
+                return batch
+            if isinstance(indices, np.ndarray):
+                indices = indices.tolist()
+        indices = indices if self._batched else [indices]
+        if self._skips:
+            return self._without_failures(key, list(indices), reading)
+        self._seed(key)
+        items = self._read(indices)
+        if type(items) is Outcome:
+            return items
+        if reading is not None and type(items) is list and len(items) == len(indices):
+            reading.update(enumerate(map(summarize, items)))
         try:
-            return self._stock.fetch(indices)
-        except StopIteration as error:  # torch would take it for the end of the epoch.
-            raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
+            return self.collate(items)
+        except Exception as error:
+            self._seed(key)
+            return Outcome(fatal=self._blame_collator(error, indices, self._read(indices)))
+
+    def read_items(self, indices: Sequence[Any]) -> Any:
+        if self._has_getitems:
+            return self.dataset.__getitems__(indices)
+        return [self.dataset[index] for index in indices]
+
+    def collate(self, items: Any) -> Any:
+        return self.collate_fn(items if self._batched else items[0])
+
+    def _seed(self, key: int | None, *parts: Any) -> None:
+        if key is not None and self.streams is not None:
+            self.streams.seed(derive(key, *parts) if parts else key)
+
+    def _read_columns(self, indices: Any) -> Any:
+        """The batch straight from a columnar dataset, or ``None`` to go item by item."""
+        dataset, rows = self._source  # type: ignore[misc]
+        try:
+            wanted = np.asarray(indices)
+            if wanted.dtype != np.int64 or wanted.ndim != 1:
+                return None
+            batch = dataset._read_batch(wanted if rows is None else rows[wanted])
+            return batch and self.collate_fn._from_columns(batch)  # type: ignore[attr-defined]
+        except Exception:  # Going item by item meets the error again, and finds the sample.
+            return None
+
+    def _read(self, indices: Sequence[Any]) -> Any:
+        """The items, or an ``Outcome`` that names the first one to fail."""
+        dataset = self.dataset
+        if not self._has_getitems:
+            items: list[Any] = []
+            try:
+                for index in indices:
+                    items.append(dataset[index])
+            except Exception as error:
+                return Outcome(fatal=self._blame_sample(error, index))
+            return items
+        try:
+            return dataset.__getitems__(indices)
+        except Exception as error:
+            event = f"The dataset failed on the batch of indices {show_indices(indices)}."
+            failure = Failure(event, indices, _as_error(error))
+        for index in indices:
+            try:
+                dataset.__getitems__([index])
+            except Exception as error:
+                return Outcome(fatal=self._blame_sample(error, index))
+        return Outcome(fatal=failure)
+
+    def _without_failures(self, key: Any, indices: list[Any], reading: Reading | None) -> Any:
+        outcome = Outcome()
+        items = self._read_each(key, dict(enumerate(indices)), outcome)
+        if reading is not None:
+            reading.update({place: summarize(item) for place, item in items.items()})
+        while items and not outcome.fatal:
+            self._seed(key, "collate")
+            try:
+                outcome.batch = self.collate(list(items.values()))
+                break
+            except Exception as error:
+                kept = {place: indices[place] for place in items}
+                self._skip_uncollatable(error, key, kept, outcome)
+                items = self._read_each(key, kept, outcome)
+        outcome.kept = [indices[place] for place in items]
+        return outcome if outcome.skipped or outcome.fatal else outcome.batch
+
+    def _read_each(self, key: Any, indices: dict[int, Any], outcome: Outcome) -> dict[int, Any]:
+        """The items that can be read, by their place. Each is seeded by that place alone."""
+        items = {}
+        for place, index in indices.items():
+            self._seed(key, place)
+            try:
+                read = self.read_items([index])
+            except _NEVER_SKIPPED as error:
+                outcome.fatal = self._blame_sample(error, index)
+                break
+            except Exception as error:
+                outcome.skipped.append(self._blame_sample(error, index))
+                continue
+            if not isinstance(read, (list, tuple)) or len(read) != 1:
+                raise InputError("skip_errors needs __getitems__ to give a list of the items.")
+            items[place] = read[0]
+        return items
+
+    def _skip_uncollatable(
+        self, error: Exception, key: Any, kept: dict[int, Any], outcome: Outcome
+    ) -> None:
+        """Move samples that the collator refuses by themselves from ``kept`` to the skipped."""
+        items = self._read_each(key, kept, Outcome())
+        places = list(items)
+        refused = failing_alone(list(items.values()), self.collate)
+        for number, own_error in refused.items():
+            index = kept.pop(places[number])
+            event = f"collate_fn failed at {describe_sample(self.dataset, index)}."
+            outcome.skipped.append(Failure(event, [index], _as_error(own_error), True))
+        if not refused or isinstance(error, _NEVER_SKIPPED):
+            indices = [kept[place] for place in places if place in kept]
+            outcome.fatal = self._blame_collator(error, indices, list(items.values()))
+            kept.clear()
+
+    def _blame_sample(self, error: Exception, index: Any) -> Failure:
+        event = f"The dataset failed at {describe_sample(self.dataset, index)}."
+        return Failure(event, [index], _as_error(error))
+
+    def _blame_collator(self, error: Exception, indices: Sequence[Any], items: Any) -> Failure:
+        """``items`` were read again, since the collator may have changed the first ones."""
+        odd: Any = [0] if len(indices) == 1 else []
+        if not odd and type(items) is list and len(items) == len(indices):
+            odd = list(failing_alone(items, self.collate)) or unlike_the_rest(items, self.collate)
+        samples = ", ".join(describe_sample(self.dataset, indices[place]) for place in odd[:8])
+        where = f"at {samples}, in" if samples else "on"
+        event = f"collate_fn failed {where} the batch of indices {show_indices(indices)}."
+        return Failure(event, indices, _as_error(error), in_collator=True)
+
+
+class StreamFetcher:
+    """Stands in front of torch's fetcher for an ``IterableDataset``, to say where it failed."""
+
+    def __init__(self, stock: Any, owns: bool = False) -> None:
+        """``owns`` is for the main process, where no transfer copies slices of memory maps."""
+        self.stock, self._owns, self._count = stock, owns, 0
+
+    def fetch(self, places: Any) -> Any:
+        self._count += 1
+        try:
+            batch = self.stock.fetch(places)
+        except StopIteration:
+            raise
+        except Exception as error:
+            event = f"The IterableDataset or collate_fn failed in its batch {self._count - 1}."
+            return Outcome(fatal=Failure(event, [], error))
+        stacked = self.stock.auto_collation and reads_columns(self.stock.collate_fn)
+        return owned(batch, stacked) if self._owns else batch
 
 
 @dataclass
 class WorkerSetup:
-    """Runs in each worker, just before the user's ``worker_init_fn``."""
+    """Runs in each worker, just before the user's ``worker_init_fn``, and then is its fetcher."""
 
-    seeded: bool
+    set_up_storage: Callable[[], None]
     collate_fn: Any
+    twins: dict[str, str]
+    streamed: bool
+    seeded: bool
+    skips: bool
+    verifies: bool
+    any_class: bool
+    """Whether a result may name a class that plain pickle cannot."""
 
     def __call__(self) -> None:
-        worker = data.get_worker_info()
-        assert worker is not None
-        if not self.seeded:
+        self.set_up_storage()
+        self._worker: Any = get_worker_info()
+        if not (self.seeded or self.streamed):
             # Each worker has a copy of the same generators, and would repeat the same draws.
-            stored = Streams(_holders(worker.dataset, self.collate_fn), include_global=False)
-            stored.seed(derive(worker.seed))
+            self._streams(include_global=False).seed(derive(self._worker.seed))
+        Patch(_DatasetKind, "create_fetcher", lambda stock: partial(self._create, stock)).apply()
 
-        def create(create_stock: Any, kind: int, dataset: Any, *args: Any) -> Any:
-            stock = create_stock(kind, dataset, *args)
-            if dataset is not worker.dataset:  # A loader that the dataset itself uses.
-                return stock
-            source = columnar_source(dataset) if reads_batches(stock.collate_fn) else None
-            return Fetcher(stock, source, self.seeded, in_worker=True)
+    def fetch(self, task: Any) -> Any:
+        result = self._fetch_and_summarize(task) if self._is_first else self._fetch(task)
+        if type(result) is Outcome:
+            for failure in filter(None, (*result.skipped, result.fatal)):
+                failure.error = PackedError(failure.error, self._worker.id, self.any_class)
+        return result
 
-        Patch(data._DatasetKind, "create_fetcher", lambda stock: partial(create, stock)).apply()
+    def _create(self, create: Any, kind: int, dataset: Any, batched: bool, *args: Any) -> Any:
+        stock = create(kind, dataset, batched, *args)
+        if dataset is not self._worker.dataset:  # A loader that the dataset itself uses.
+            return stock
+        self._is_first = self.verifies and not self.streamed
+        if self.streamed:
+            self._fetch: Any = StreamFetcher(stock).fetch
+        else:
+            source = columnar_source(dataset) if reads_columns(stock.collate_fn) else None
+            streams = self._streams() if self.seeded else None
+            fetcher = Fetcher(dataset, stock.collate_fn, batched, source, streams, self.skips)
+            self._fetch = fetcher.make_batch
+        return self
+
+    def _streams(self, include_global: bool = True) -> Streams:
+        stored = find_generators(holders(self._worker.dataset, self.collate_fn))
+        self.twins = name_twins(stored, self.twins)
+        return Streams(stored, self.twins, include_global)
+
+    def _fetch_and_summarize(self, task: Task) -> Outcome:
+        self._is_first, reading = False, {}
+        states = None if self.seeded else self._streams().export()
+        result = self._fetch(task, reading)
+        outcome = result if type(result) is Outcome else Outcome(result)
+        outcome.reading = {**reading, None: summarize(outcome.batch)}
+        outcome.generator_states = states
+        return outcome
 
 
-def _holders(dataset: Any, collate_fn: Any) -> dict[str, Any]:
+def holders(dataset: Any, collate_fn: Any) -> dict[str, Any]:
+    """What is searched for stored generators. The keys begin their paths, and so decide seeds."""
     return {"dataset": dataset, "collate_fn": collate_fn}
+
+
+def _has_getitems(dataset: Any) -> bool:
+    """A ``Subset`` has it whether or not there is anything to gain."""
+    while type(dataset := without_portable(dataset)) is Subset:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+def _as_error(error: Exception) -> Exception:
+    """torch would take a ``StopIteration`` for the end of the epoch."""
+    if not isinstance(error, StopIteration):
+        return error
+    replacement = RuntimeError("The dataset or collate_fn raised StopIteration.")
+    replacement.__cause__ = error
+    return replacement

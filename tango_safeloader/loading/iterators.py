@@ -1,28 +1,28 @@
 """torch's own iterators, given our tasks and fetcher, and quicker to clean up after a failure."""
 
 import copy
-import io
 import os
-import pickle
 import sys
 import traceback
-import warnings
+from collections.abc import Callable, Container
+from contextlib import nullcontext
+from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import xxhash
 from torch.utils.data import _utils
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
-from tango_safeloader.errors import SafeLoaderWarning, WorkerError
+from tango_safeloader.errors import WorkerError
 from tango_safeloader.library_errors import is_loader_timeout
-from tango_safeloader.loading.fetching import Fetcher, Tasks
-from tango_safeloader.loading.seeding import PrivateStream
+from tango_safeloader.loading.epoch import NO_BATCH, IndexedEpoch, StreamedEpoch
+from tango_safeloader.loading.fetching import Fetcher, StreamFetcher
+from tango_safeloader.loading.seeding import cpu_by_default
+from tango_safeloader.loading.verify import ShardingCheck
 from tango_safeloader.workers.channels import ResultQueue
 
 _GRACE_SECONDS = 3  # For all workers together to exit. torch allows five for each in turn.
-_ROUNDS = 3  # Batches compared from each worker. One could be equal by chance.
 
 _profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 
@@ -34,45 +34,102 @@ class Settings(SimpleNamespace):
         return getattr(self.loader, name)
 
 
-def _next(iterator: Any, stock_next: Any) -> Any:
-    # torch marks each batch for its profiler, which costs as much as a fast read.
-    if type(iterator._index_sampler) is not Tasks or _profiling():
-        return stock_next(iterator)
-    batch = iterator._next_data()
-    iterator._num_yielded += 1
-    return batch
+class _EpochIterator:
+    """Passes each result of torch's iterator through the epoch, which keeps the count."""
 
+    _stock_next: Callable[[], Any]
+    _next_data: Callable[[], Any]
+    _num_yielded: int
+    _num_workers: int
+    _task_info: Container[int] = ()
+    """The tasks whose results torch has yet to give. There are none without workers."""
 
-class InProcessIterator(_SingleProcessDataLoaderIter):
-    def __init__(self, settings: Any, stream_key: int | None) -> None:
-        self._stream = None
-        if isinstance(settings._index_sampler, Tasks):
-            super().__init__(settings)
-            stock, seeded = self._dataset_fetcher, stream_key is not None
-            self._dataset_fetcher = Fetcher(stock, settings.source, seeded, in_worker=False)
-        elif stream_key is None:
-            super().__init__(settings)
-        else:
-            self._stream = PrivateStream(stream_key)
-            self._stream.call(super().__init__, settings)
+    @property
+    def indices(self) -> Any:
+        """The indices of the samples in the latest batch. ``None`` if it was not made from any."""
+        return self._epoch.indices
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether the latest batch only makes up for one that ``skip_errors`` emptied."""
+        return self._epoch.is_repeat
 
     def __next__(self) -> Any:
-        if self._stream is not None:
-            return self._stream.call(super().__next__)
-        return _next(self, _SingleProcessDataLoaderIter.__next__)
+        start = perf_counter()
+        try:
+            return self._next_batch()
+        finally:
+            self._note_wait(perf_counter() - start, self._num_workers)
+
+    def _begin(self, settings: Any) -> Any:
+        """Take on an epoch. Gives the context in which torch can draw the workers' base seed."""
+        self._epoch, self._note_wait = settings.epoch, settings.note_wait
+        self._is_indexed, self._last_failed = type(self._epoch) is IndexedEpoch, False
+        on_cpu = settings.generator is not None and settings.generator.device.type == "cpu"
+        return cpu_by_default() if on_cpu else nullcontext()
+
+    def _next_batch(self) -> Any:
+        epoch, batch = self._epoch, NO_BATCH
+        if self._last_failed:
+            epoch.pass_over_failed(self._task_info)
+        self._last_failed = True
+        while batch is NO_BATCH:
+            try:
+                result = self._next_result()
+            except StopIteration:
+                self._last_failed = False
+                epoch.finish()
+                raise
+            batch = epoch.accept(result, self._task_info)
+        self._last_failed = False
+        return batch
+
+    def _next_result(self) -> Any:
+        # torch marks each batch for its profiler, which costs as much as a fast read.
+        if not self._is_indexed or _profiling():
+            return self._stock_next()
+        result = self._next_data()
+        self._num_yielded += 1
+        return result
 
 
-class WorkerIterator(_MultiProcessingDataLoaderIter):
+class InProcessIterator(_EpochIterator, _SingleProcessDataLoaderIter):
+    _stock_next = _SingleProcessDataLoaderIter.__next__
+
+    def __init__(self, settings: Any, fetcher: Fetcher | None) -> None:
+        """``fetcher`` is ``None`` for an ``IterableDataset``."""
+        with self._begin(settings):
+            self._call(_SingleProcessDataLoaderIter.__init__, self, settings)
+        if fetcher is None:
+            self._dataset_fetcher.ended = self._epoch.exhausted
+        self._dataset_fetcher: Any = fetcher or StreamFetcher(self._dataset_fetcher, owns=True)
+
+    def _next_result(self) -> Any:
+        if self._is_indexed:
+            return super()._next_result()
+        result = self._call(super()._next_result)
+        self._epoch.exhausted = self._dataset_fetcher.stock.ended
+        return result
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        stream = None if self._is_indexed else self._epoch.stream
+        return function(*args) if stream is None else stream.call(function, *args)
+
+
+class WorkerIterator(_EpochIterator, _MultiProcessingDataLoaderIter):
+    _stock_next = _MultiProcessingDataLoaderIter.__next__
+
     def __init__(self, settings: Any) -> None:
         # torch's __del__ expects these even when starting fails.
         self._workers, self._shutdown, self._owner = [], True, os.getpid()
         self._results: ResultQueue | None = None
         self._has_raised = False
         self._ended_by: BaseException | None = None
-        streamed = not isinstance(settings._index_sampler, Tasks)
-        self._sharding = ShardingCheck(settings) if streamed and settings.num_workers > 1 else None
+        may_repeat = type(settings.epoch) is StreamedEpoch and settings.num_workers > 1
+        self._sharding = ShardingCheck(settings) if may_repeat else None
         try:
-            super().__init__(settings)
+            with self._begin(settings):
+                _MultiProcessingDataLoaderIter.__init__(self, settings)
         except BaseException:
             self.kill()
             raise
@@ -83,11 +140,11 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             _utils.signal_handling._remove_worker_pids(id(self))
             self._worker_pids_set = False
 
-    def __next__(self) -> Any:
+    def _next_batch(self) -> Any:
         if self._ended_by is not None:  # torch would say that the epoch is complete.
             raise copy.copy(self._ended_by)
         try:
-            batch = _next(self, _MultiProcessingDataLoaderIter.__next__)
+            batch = super()._next_batch()
         except StopIteration:
             if self._sharding:
                 self._sharding.conclude()
@@ -102,13 +159,24 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             traceback.clear_frames(error.__traceback__)
             if failure:
                 raise copy.copy(failure) from None
-            if self._results and is_loader_timeout(error):
-                late = self._results.channels[self._task_info[self._rcvd_idx][0]]
-                raise WorkerError(f"{error}. {late.worker_traceback()}") from None
             raise
         if self._sharding:
             self._sharding.see(batch)
         return batch
+
+    def _next_result(self) -> Any:
+        if self._epoch.owed and not self._task_info and not self._shutdown:
+            self._try_put_index()  # The epoch has run out of tasks before, but now has a repeat.
+        try:
+            return super()._next_result()
+        except RuntimeError as error:
+            if not is_loader_timeout(error):
+                raise
+            self._last_failed = False  # The batch may yet come.
+            if self._results is None:
+                raise
+            late = self._results.channels[self._task_info[self._rcvd_idx][0]]
+            raise WorkerError(f"{error}. {late.worker_traceback()}") from None
 
     def restart(self, settings: Any) -> bool:
         """Begin an epoch with the same workers, if all are alive and none has raised."""
@@ -117,7 +185,8 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
             return False
         self._index_sampler = settings._index_sampler
         try:
-            self._reset(settings)
+            with self._begin(settings):
+                self._reset(settings)
         except Exception:
             if not (self._results and self._results.failure):
                 raise
@@ -145,47 +214,3 @@ class WorkerIterator(_MultiProcessingDataLoaderIter):
                 self._results.close()
                 for worker in self._workers:
                     worker._popen.close()  # type: ignore[attr-defined]
-
-
-class ShardingCheck:
-    """Warns if an ``IterableDataset`` gives every worker the same first batches."""
-
-    def __init__(self, loader: Any) -> None:
-        self._workers, self._name = loader.num_workers, loader.dataset.__class__.__name__
-        # Only batches in order are known to come from each worker in turn.
-        self._digests: list[int] | None = [] if getattr(loader, "in_order", True) else None
-
-    def see(self, batch: Any) -> None:
-        try:
-            if self._digests is not None:
-                self._digests.append(_digest(batch))
-        except Exception:  # A batch that cannot be pickled cannot be compared.
-            self._digests = None
-        if len(self._digests or ()) == _ROUNDS * self._workers:
-            self.conclude()
-
-    def conclude(self) -> None:
-        digests, self._digests = self._digests or [], None
-        streams = {tuple(digests[worker :: self._workers]) for worker in range(self._workers)}
-        if digests and len(streams) == 1:
-            warnings.warn(
-                f"{self._name} gives each of its {self._workers} workers the same rows, so every "
-                f"row is seen {self._workers} times. Shard it in __iter__: with worker = "
-                "torch.utils.data.get_worker_info(), yield only "
-                "itertools.islice(rows, worker.id, None, worker.num_workers).",
-                SafeLoaderWarning,
-                stacklevel=4,
-            )
-
-
-class _ByValue(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, torch.Tensor):  # torch's pickle contains the storage's address.
-            return bytes, (obj.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy(),)
-        return NotImplemented
-
-
-def _digest(batch: Any) -> int:
-    stream = io.BytesIO()
-    _ByValue(stream, pickle.HIGHEST_PROTOCOL).dump(batch)
-    return xxhash.xxh3_64_intdigest(stream.getbuffer())

@@ -7,18 +7,28 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from tango_safeloader.errors import InputError
 from tango_safeloader.inputs import flag, integer, number
 from tango_safeloader.workers.context import SafeContext, resolve_start_method
 
-WORKER_OPTIONS = ("start_method", "prefetch_factor", "pin_memory", "timeout")
+WORKER_OPTIONS = ("start_method", "prefetch_factor", "pin_memory", "timeout", "verify", "fast_hdf5")
+MAX_WORKERS = 1024
+MAX_PREFETCH = 10_000
+MAX_STREAMED_BATCH = 100_000_000
 
 
 def worker_count(name: str, value: Any) -> int | str:
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
-    return integer(name, value, also=", or 'auto'")
+    return _at_most(MAX_WORKERS, name, integer(name, value, also=", or 'auto'"))
+
+
+def _at_most(limit: int, name: str, value: int) -> int:
+    if value > limit:
+        raise InputError(f"{name} can be at most {limit:,}; got {value:,}.")
+    return value
 
 
 def _generator(name: str, value: Any) -> torch.Generator:
@@ -36,7 +46,8 @@ def _context(name: str, value: Any) -> Any:
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     "batch_size": partial(integer, least=1),
     "num_workers": worker_count,
-    "prefetch_factor": partial(integer, least=1),
+    "prefetch_factor": lambda name, value: _at_most(MAX_PREFETCH, name, integer(name, value, 1)),
+    "skip_errors": integer,
     "timeout": partial(number, expected="a number of seconds, 0 or more"),
     "seed": partial(integer, least=-math.inf),
     "start_method": lambda name, value: resolve_start_method(value),
@@ -44,6 +55,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "generator": _generator,
     "pin_memory_device": lambda name, value: str(value),
     **dict.fromkeys(("shuffle", "pin_memory", "drop_last", "persistent_workers", "in_order"), flag),
+    **dict.fromkeys(("verify", "fast_hdf5"), flag),
 }
 KEYS = ("dataset", *_READERS, "sampler", "batch_sampler", "collate_fn", "worker_init_fn")
 
@@ -76,3 +88,11 @@ def _refuse_conflicts(options: Mapping[str, Any]) -> None:
             raise InputError(f"{first} and {second} cannot be used together. Leave one out.")
     if options.get("batch_size", 1) is None and is_set("drop_last"):
         raise InputError("drop_last needs a batch_size.")
+    if isinstance(options.get("dataset"), IterableDataset):
+        # torch lists a whole batch's places before it reads the first item.
+        _at_most(MAX_STREAMED_BATCH, "batch_size", options.get("batch_size") or 1)
+        if options.get("skip_errors"):
+            raise InputError(
+                "skip_errors needs a map-style dataset: an IterableDataset has no indices, and its "
+                "iterator ends at the first error. Catch the error inside its __iter__."
+            )

@@ -1,9 +1,11 @@
 """Seeding, saving and restoring random generators: the global ones, and those a dataset holds."""
 
+import pickle
 import random
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,6 +26,16 @@ def derive(*parts: Any) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """A seed from torch's generator, drawn as torch's own samplers draw theirs."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
+def cpu_by_default() -> AbstractContextManager[Any]:
+    """Undoes ``torch.set_default_device``, under which draws would miss the CPU's generators."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
 class Stream(NamedTuple):
     """One interface to the generators of Python, numpy and torch."""
 
@@ -32,26 +44,85 @@ class Stream(NamedTuple):
     restore: Callable[[Any], Any]
 
 
-class Streams:
-    """Generators that are seeded together, each differently."""
+def name_twins(generators: Mapping[str, Any], known: Mapping[str, str]) -> dict[str, str]:
+    """For each generator's path, the name that its seeds are derived from.
 
-    def __init__(self, holders: Mapping[str, Any], include_global: bool = True) -> None:
-        named = _global_streams() if include_global else {}
-        found = find_generators(holders).items()
-        named |= {path: stream for path, generator in found if (stream := _stream_of(generator))}
+    That is its own path, unless it has a twin: a generator of its type in the same state, as for an
+    image and its mask. Twins share one name. Those in ``known`` keep theirs, whatever their state.
+    """
+    names = {path: known[path] for path in generators if path in known}
+    if len(names) < len(generators):
+        by_state: dict[Any, str] = {}
+        # Last first: where two paths lead to one bit generator, the last is the one that counts.
+        for path in [*names, *(path for path in reversed(list(generators)) if path not in names)]:
+            stream = _stream_of(generators[path])
+            state = type(generators[path]), _digest(stream.save()) if stream else path
+            names.setdefault(path, by_state.setdefault(state, names.get(path, path)))
+    return names
+
+
+def _digest(state: Any) -> int:
+    data = state.numpy() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+    return xxhash.xxh3_128_intdigest(data)
+
+
+class Twins:
+    """A loader's record of which stored generators were twins when it first saw them."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, str] = {}
+        self.generators: dict[str, Any] | None = None
+
+    def update(self, holders: Mapping[str, Any]) -> dict[str, Any]:
+        found, before = find_generators(holders), self.generators or {}
+        known = {path: name for path, name in self.names.items() if found.get(path) is before[path]}
+        self.names, self.generators = name_twins(found, known), found
+        return found
+
+
+class Streams:
+    """Generators that are seeded together, each differently unless they are twins."""
+
+    def __init__(
+        self,
+        stored: Mapping[str, Any],
+        names: Mapping[str, str] | None = None,
+        include_global: bool = True,
+    ) -> None:
+        self._streams = _global_streams() if include_global else {}
+        self._streams |= {path: each for path in stored if (each := _stream_of(stored[path]))}
         # A generator's seed depends on its path, since a worker may find them in another order.
-        self._streams = [(derive(path), stream) for path, stream in named.items()]
+        self._seeders = [
+            (derive((names or {}).get(path, path)), stream.seed)
+            for path, stream in self._streams.items()
+        ]
 
     def seed(self, key: int) -> None:
-        for salt, stream in self._streams:
-            stream.seed(key ^ salt)
+        for salt, seed in self._seeders:
+            seed(key ^ salt)
 
     def save(self) -> list[Any]:
-        return [stream.save() for _, stream in self._streams]
+        """Quicker than ``export``, but only for ``restore`` after a ``seed`` or ``load``."""
+        return [stream.save() for stream in self._streams.values()]
 
     def restore(self, states: list[Any]) -> None:
-        for (_, stream), state in zip(self._streams, states, strict=True):
+        for stream, state in zip(self._streams.values(), states, strict=True):
             stream.restore(state)
+
+    def export(self) -> dict[str, Any]:
+        """A copy of each generator's state, by its path, which another process can ``load``."""
+        return {
+            path: np.random.get_state(legacy=False) if path == "numpy" else stream.save()
+            for path, stream in self._streams.items()
+        }
+
+    def load(self, states: Mapping[str, Any]) -> None:
+        for path in states.keys() & self._streams.keys():
+            if path == "numpy":  # Into a new bit generator, since ``save`` only sets the old aside.
+                _set_numpy_bits(getattr(np.random, states[path]["bit_generator"])(0))
+                np.random.set_state(states[path])
+            else:
+                self._streams[path].restore(states[path])
 
     def call_and_restore(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function``, and leave every generator as it was."""
@@ -65,7 +136,8 @@ class Streams:
             )
         states = self.save()
         try:
-            return function(*args)
+            with cpu_by_default():
+                return function(*args)
         finally:
             self.restore(states)
             if locked:
@@ -75,15 +147,24 @@ class Streams:
 class PrivateStream:
     """Global generators of its own for a run of calls, each going on where the last one stopped."""
 
-    def __init__(self, key: int) -> None:
-        self._streams, self._key = Streams({}), key
+    def __init__(self, start: int | Mapping[str, Any]) -> None:
+        """``start`` is a seed, or what ``Streams.export`` gave."""
+        self._streams, self._start = Streams({}), start
         self._states: list[Any] | None = None
+
+    def export(self) -> dict[str, Any]:
+        return self.call(self._streams.export)
 
     def call(self, function: Any, *args: Any) -> Any:
         return self._streams.call_and_restore(self._resume, function, args)
 
     def _resume(self, function: Any, args: tuple[Any, ...]) -> Any:
-        self._streams.restore(self._states) if self._states else self._streams.seed(self._key)
+        if self._states is not None:
+            self._streams.restore(self._states)
+        elif isinstance(self._start, int):
+            self._streams.seed(self._start)
+        else:
+            self._streams.load(self._start)
         try:
             return function(*args)
         finally:
