@@ -135,6 +135,8 @@ class SafeDataLoader(DataLoader, Generic[Item]):
             options["collate_fn"] = SafeCollator() if collator is None and batched else collator
             options["worker_init_fn"] = build_callable("worker_init_fn", worker_init_fn)
             super().__init__(**_for_torch(options))
+        if self.num_workers and isinstance(self._context, SafeContext):
+            self._context.warm_up(self.dataset, self.collate_fn, self.worker_init_fn)
         self._passes = 0
         self._warned: set[str] = set()
 
@@ -196,6 +198,10 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         state = {**vars(self), "_iterator": None}
         state.pop("_activity", None)
         return state
+
+    def _state_of(self, iterator: Any) -> dict[str, Any]:
+        """The state of that pass, even if ``set_epoch`` or another pass has come since."""
+        return resuming.save(self, iterator._epoch, self._activity.dataset_epoch)
 
     def _resume_at(self, epoch: int, position: int) -> None:
         """For a loader that has not run yet, and a checkpoint that holds no state of a loader's."""
@@ -266,8 +272,6 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         options["num_workers"] = min(usable_cpus(), MAX_WORKERS) if count == "auto" else count
         if count:
             options["multiprocessing_context"] = self._context
-            if isinstance(self._context, SafeContext):
-                self._context.warm_up()
         else:
             unused = ("multiprocessing_context", "prefetch_factor", "persistent_workers", "timeout")
             options.update(dict.fromkeys(unused))

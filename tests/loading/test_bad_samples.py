@@ -52,7 +52,7 @@ def shown(error):
 
 
 def error_of(dataset, batch_size=500, **options):
-    with pytest.raises(Exception) as caught:  # noqa: B017
+    with pytest.raises(Exception) as caught:
         list(SafeDataLoader(dataset, batch_size, **options))
     return caught.value
 

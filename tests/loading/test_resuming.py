@@ -167,7 +167,8 @@ def test_nothing_is_read_twice_or_drawn_from_the_trainers_generators():
     def make():
         return SafeDataLoader(toy.Calls(lambda i: read.append(i) or i, 1000), 10, shuffle=True)
 
-    assert isinstance(first := make(), Stateful)
+    first = make()
+    assert isinstance(first, Stateful)
     batches = iter(first)
     done = torch.cat(list(itertools.islice(batches, 70))).tolist()
     (second := make()).load_state_dict(first.state_dict())

@@ -36,7 +36,8 @@ def skipping(rank):
 
     expected = [[[4, 6], [8, 10], [4, 6], [4, 6]], [[1, 3], [7], [9, 11], [13, 15]]][rank]
     for workers in (0, 1):
-        assert in_step(loader := make(workers)) == expected
+        loader = make(workers)
+        assert in_step(loader) == expected
         assert loader.skipped == [[0, 2, 12, 14], [5]][rank]
         batches = iter(loader)
         repeats = [batches.is_repeat for _ in itertools.islice(batches, 3)]
