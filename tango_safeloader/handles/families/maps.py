@@ -17,7 +17,7 @@ import numpy as np
 from tango_safeloader.errors import Refusal
 from tango_safeloader.handles import process
 from tango_safeloader.handles.proxy import reduction
-from tango_safeloader.handles.recipe import Recipe
+from tango_safeloader.handles.recipe import Recipe, bound_for_process
 from tango_safeloader.handles.table import Kind, Reach
 from tango_safeloader.storage.identity import Stamp
 
@@ -34,6 +34,8 @@ class _Extent:
     length: int
     shared: bool
     writable: bool
+    is_memory: bool = False
+    """Whether it is a ``SharedMemory`` block, which is there for other processes to write to."""
 
     def is_current(self) -> bool:
         try:
@@ -45,6 +47,8 @@ class _Extent:
     def recipe(self, copy_on_write: bool, position: int = 0) -> Recipe:
         stamp = Stamp.of(self.path, changing=self.shared and self.writable)
         options = {"offset": self.offset, "length": self.length, "position": position}
+        if self.is_memory and bound_for_process():
+            options["write"] = True
         return Recipe("map.mmap", {**options, "copy_on_write": copy_on_write}, (stamp,))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,7 +75,9 @@ def _locate(mapped: mmap.mmap, owner: Any) -> _Extent | None:
         offset = owner.offset - owner.offset % mmap.ALLOCATIONGRANULARITY
     else:
         return None
-    return _Extent(path, os.stat(path).st_ino, offset, len(mapped), shared, writable)
+    in_shm = os.path.dirname(path) == "/dev/shm" and not isinstance(owner, np.memmap)
+    is_memory = in_shm and shared and writable
+    return _Extent(path, os.stat(path).st_ino, offset, len(mapped), shared, writable, is_memory)
 
 
 def _extent_of(mapped: mmap.mmap, owner: Any = None) -> _Extent | None:
@@ -101,7 +107,9 @@ def _describe_mmap(mapped: mmap.mmap) -> Recipe:
 def _open_mmap(recipe: Recipe) -> mmap.mmap:
     offset, length = recipe.options["offset"], recipe.options["length"]
     access = mmap.ACCESS_COPY if recipe.options["copy_on_write"] else mmap.ACCESS_READ
-    with open(recipe.files[0].path, "rb", buffering=0) as file:
+    if is_memory := recipe.options.get("write", False):
+        access = mmap.ACCESS_WRITE
+    with open(recipe.files[0].path, "r+b" if is_memory else "rb", buffering=0) as file:
         try:
             mapped = mmap.mmap(file.fileno(), length, access=access, offset=offset)
         except OSError as error:
@@ -112,8 +120,8 @@ def _open_mmap(recipe: Recipe) -> mmap.mmap:
             mapped = mmap.mmap(file.fileno(), length, flags, offset=offset)
         inode = os.fstat(file.fileno()).st_ino
     mapped.seek(recipe.options["position"])
-    writable = access == mmap.ACCESS_COPY
-    _extents[mapped] = _Extent(recipe.files[0].path, inode, offset, length, not writable, writable)
+    traits = access != mmap.ACCESS_COPY, access != mmap.ACCESS_READ, is_memory
+    _extents[mapped] = _Extent(recipe.files[0].path, inode, offset, length, *traits)
     return mapped
 
 
