@@ -66,10 +66,9 @@ class Overlaps:
         self._regions: list[_Region] | None = None
         self._starts: list[int] = []
 
-    def reduce(self, obj: np.ndarray | torch.UntypedStorage) -> Any:
+    def reduce(self, obj: Any) -> Any:
         """A reduction, or ``NotImplemented`` if the usual one is right."""
-        is_array = type(obj) is not torch.UntypedStorage
-        if not (is_plain(obj) if is_array else obj.device.type == "cpu" and obj.nbytes()):  # type: ignore[operator]
+        if not is_plain(obj):
             return NotImplemented
         if self._regions is not None:
             return self._reduce_to_view(obj)
@@ -150,8 +149,10 @@ def storage_in(memory: Any, offset: int, size: int) -> torch.UntypedStorage:
 
 
 def is_plain(array: Any) -> bool:
-    """Whether an array has values, and is no more than their bytes and layout."""
+    """Whether an array or a storage has values, and is no more than their bytes and layout."""
     cls = type(array)
+    if cls is torch.UntypedStorage:
+        return array.device.type == "cpu" and array.nbytes() > 0
     if cls is not np.ndarray:
         hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
         if any(getattr(cls, hook) is not getattr(np.ndarray, hook) for hook in hooks):
@@ -182,6 +183,8 @@ def root_of(obj: Any) -> Any:
 
 def size_sent(array: np.ndarray) -> int:
     """The bytes that an array needs, which for a broadcast or a window is less than ``nbytes``."""
+    if array.flags.forc:
+        return array.nbytes
     start, end, _ = _span(array)
     return min(array.nbytes, end - start)
 

@@ -1,34 +1,26 @@
 """``check()``: everything that would stop an object from reaching a worker, by name."""
 
 import collections
-import pickle
-import re
-import sys
-import threading
-import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from tango_safeloader.errors import Problem, Refusal, UnpicklableError, format_problems
-from tango_safeloader.handles import table
+from tango_safeloader.handles import process, table
 from tango_safeloader.handles.proxy import is_proxy, location
-from tango_safeloader.library_errors import is_ctypes_pointer_refusal
+from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.pickling import paths
-from tango_safeloader.pickling.dry_run import DryRun, LoadFailure
+from tango_safeloader.pickling.dry_run import SAMPLE, DryRun, StockDryRun, first_elements
 from tango_safeloader.pickling.paths import Place
+from tango_safeloader.pickling.problems import Cures as Cures
+from tango_safeloader.pickling.problems import class_of as class_of
+from tango_safeloader.pickling.problems import path_of, problems_at, type_name, visible, with_fork
 
 FORK_HAZARD = "Forked workers would share its state, and could silently read wrong data."
 
 _LARGE_PAYLOAD = 100 << 20
-_POINTERS = ("SwigPyObject", "PyCapsule")
-_LAZY_FIX = "Let each worker open it: {} = lazy(opener, *arguments)"
-_ADVICE: dict[type, tuple[str, str]] = {
-    types.GeneratorType: ("A running generator", "Store a list, or the function that makes it."),
-    types.CoroutineType: ("A coroutine", "Store the function that makes it."),
-    types.TracebackType: ("A traceback", "Store its text."),
-    threading.Thread: ("A thread", "Start it in the worker, on first use."),
-}
+# Kinds of handle that share nothing with a forked child but the position in their file.
+_POSITION_ONLY = ("file.", "zip.", "tar.", "npz.", "arrow.", "netcdf.", "hdf5.")
 
 
 @dataclass(frozen=True)
@@ -80,51 +72,63 @@ def check(obj: Any, name: str = "dataset") -> Report:
     return report_on(DryRun(obj), name)
 
 
-def report_on(dry_run: DryRun, name: str) -> Report:
+def report_on(dry_run: DryRun, name: str, cures: Cures = Cures.LAZY_OR_FORK) -> Report:
     size = dry_run.pickle_and_load()
-    report = Report(name, list(_problems(dry_run, name)), list(fork_hazards(dry_run, name)))
+    cures = min(cures, Cures.LAZY) if isinstance(dry_run, StockDryRun) else cures
+    report = Report(name, list(_problems(dry_run, name, cures)), list(fork_hazards(dry_run, name)))
     if size >= _LARGE_PAYLOAD:
         report.warnings.append(_size_warning(dry_run, name, size))
     for place in _handles(dry_run):
         where = location(dry_run.recipes[id(place.obj)])
-        report.handles.append(Handle(place.path(name), type_name(place.obj), where))
+        report.handles.append(Handle(path_of(visible(place), name), type_name(place.obj), where))
     return report
+
+
+def problems_in(obj: Any, name: str, cures: Cures) -> list[Problem]:
+    """Why ``obj`` cannot be pickled, with only those cures that help where it was going."""
+    dry_run = DryRun(obj)
+    dry_run.pickle_and_load()
+    return list(_problems(dry_run, name, cures))
 
 
 def fork_hazards(dry_run: DryRun, name: str) -> Iterator[Problem]:
     """The handles that forked workers would share, and corrupt."""
     for place in _handles(dry_run):
-        kind = table.named(dry_run.recipes[id(place.obj)].kind)
-        reopens = is_proxy(place.obj) and place.obj._proxy_slot.kind.shared
-        hdf5 = kind.name.startswith("hdf5") and not is_proxy(place.obj)
-        file = getattr(place.obj, "file", None) if hdf5 else None
-        if getattr(file, "driver", None) == "fileobj" or not (kind.fork_safe or reopens):
+        if _is_fork_hazard(dry_run, place.obj):
             fix = "Use any start_method but 'fork', or open it with lazy()."
-            yield Problem(place.path(name), type_name(place.obj), FORK_HAZARD, fix)
+            yield Problem(path_of(visible(place), name), type_name(place.obj), FORK_HAZARD, fix)
 
 
 def refusals(dry_run: DryRun, name: str, category: type[Refusal]) -> list[Problem]:
-    return [
-        _problem(place, error, name)
-        for place in dry_run.places
-        if isinstance(error := dry_run.failures.get(id(place.obj)), category)
+    """Those of one category. A function's globals are left out, as Tango's cache leaves them."""
+    failed = [
+        (place, error)
+        for place, error in _failed(dry_run)
+        if isinstance(error, category) and "__globals__" not in place.path("")
     ]
+    return list(problems_at(failed, name, Cures.NONE))
 
 
-def class_of(obj: Any) -> type:
-    """The class that ``obj`` has or stands for, found without opening anything."""
-    return (obj._proxy_class or type(obj)) if is_proxy(obj) else type(obj)
+def _is_fork_hazard(dry_run: DryRun, handle: Any) -> bool:
+    if is_proxy(handle) and handle._proxy_slot.kind.shared:  # The child opens it again.
+        return False
+    recipe = dry_run.recipes[id(handle)]
+    kind = table.named(recipe.kind)
+    hdf5 = kind.name.startswith("hdf5") and not is_proxy(handle)
+    over_python_file = hdf5 and getattr(getattr(handle, "file", None), "driver", None) == "fileobj"
+    if kind.fork_safe and not over_python_file:
+        return False
+    # Each forked worker gets its own position in a read-only file, on systems that list open
+    # files. On the others, every file counts as open for writing.
+    shares_position = any(map(process.is_open_for_writing, _files_behind(dry_run, recipe)))
+    return shares_position or not kind.name.startswith(_POSITION_ONLY)
 
 
-def type_name(obj: Any) -> str:
-    cls = class_of(obj)
-    module = str(cls.__module__)
-    # Prefer the public name: h5py.File, not h5py._hl.files.File.
-    package = module.partition(".")[0].lstrip("_")
-    if vars(sys.modules.get(package, types)).get(cls.__name__) is cls:
-        module = package
-    prefix = "" if module in ("builtins", "__main__") else f"{module}."
-    return prefix + cls.__qualname__
+def _files_behind(dry_run: DryRun, recipe: Recipe) -> Iterator[str]:
+    yield from (stamp.path for stamp in recipe.files)
+    for part in recipe.parts:
+        if id(part) in dry_run.recipes:
+            yield from _files_behind(dry_run, dry_run.recipes[id(part)])
 
 
 def _handles(dry_run: DryRun) -> Iterator[Place]:
@@ -134,55 +138,29 @@ def _handles(dry_run: DryRun) -> Iterator[Place]:
         recipe = dry_run.recipes.get(id(place.obj))
         return recipe is not None and table.named(recipe.kind).is_data
 
-    for place in filter(is_handle, dry_run.places):
+    for place in filter(is_handle, dry_run.walked):
         if place.parent is None or not is_handle(place.parent):
             yield place
 
 
-def _problems(dry_run: DryRun, name: str) -> Iterator[Problem]:
-    for place in dry_run.places:
-        if (error := dry_run.failures.get(id(place.obj))) is not None:
-            yield _problem(place, error, name)
-    if dry_run.failures and not any(id(place.obj) in dry_run.failures for place in dry_run.places):
-        yield _problem(dry_run.places[0], next(iter(dry_run.failures.values())), name)
+def _failed(dry_run: DryRun) -> list[tuple[Place, BaseException]]:
+    places, failures = dry_run.places, dry_run.failures
+    return [(place, failures[id(place.obj)]) for place in places if id(place.obj) in failures]
+
+
+def _problems(dry_run: DryRun, name: str, cures: Cures) -> Iterator[Problem]:
+    # A failure that the walk did not come to is put at the root.
+    unplaced = [(dry_run.places[0], error) for error in dry_run.failures.values()]
+    yield from problems_at(_failed(dry_run) or unplaced, name, cures)
     if dry_run.too_deep:
         lineage = dry_run.places[-1].lineage()
-        start = lineage[min(3, len(lineage) - 1)]
+        start = visible(lineage[min(3, len(lineage) - 1)])
         yield Problem(
-            start.path(name),
+            path_of(start, name),
             type_name(start.obj),
-            f"It is nested {len(lineage):,} levels deep or more, too deep to pickle.",
-            "Store a flat list, and refer to its elements by index.",
+            "It is nested too deep to pickle, or its objects refer to one another in a long chain.",
+            with_fork("Store a flat list, and refer to its elements by index.", cures),
         )
-
-
-def _problem(place: Place, error: BaseException, name: str) -> Problem:
-    pointer = type(place.obj).__name__ in _POINTERS or is_ctypes_pointer_refusal(error)
-    if type(place.obj).__name__ == "SwigPyObject" and place.parent is not None:
-        place = place.parent  # The user knows the wrapper, not its `this`.
-    path = place.path(name)
-    attribute = re.search(r"\.\w+$", path)
-    lazy_fix = _LAZY_FIX.format(f"self{attribute[0]}" if attribute else "handle")
-    if isinstance(error, Refusal):
-        reason, fix = error.reason, error.fix
-    elif isinstance(error, LoadFailure):
-        reason = f"It pickles, but fails to load: {_brief(error.args[0])}"
-        fix = "Mend its __setstate__ or __reduce__."
-        if isinstance(error.args[0], RecursionError):
-            fix = "Make its __getattr__ raise AttributeError for names that start with '_'."
-    elif known := next((v for cls, v in _ADVICE.items() if issubclass(type(place.obj), cls)), None):
-        reason, fix = f"{known[0]} cannot be copied.", known[1]
-    elif pointer:
-        reason, fix = "It wraps a C pointer.", lazy_fix
-    else:
-        reason, fix = f"Pickling it fails: {_brief(error)}", lazy_fix
-    variable = place.variable()
-    note = f", in closure variable {variable!r}" if variable else ""
-    return Problem(path, type_name(place.obj) + note, reason, fix)
-
-
-def _brief(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}."
 
 
 def _size_warning(dry_run: DryRun, name: str, total: int) -> Problem:
@@ -202,7 +180,10 @@ def _largest_parts(dry_run: DryRun, name: str) -> list[tuple[str, int]]:
     sizes: collections.Counter[int] = collections.Counter()
     largest_child: dict[int, Place] = {}
     for place in reversed(dry_run.places):  # Children come after their parents.
-        sizes[id(place)] += dry_run.sizes.get(id(place.obj)) or _own_size(place.obj)
+        if type(place.obj) in paths.CONTAINERS and len(place.obj) > SAMPLE:
+            sizes[id(place)] = max(sizes[id(place)], _estimated_size(place.obj))
+        else:
+            sizes[id(place)] += dry_run.sizes.get(id(place.obj)) or _size_of_text(place.obj)
         if (parent := place.parent) is not None:
             sizes[id(parent)] += sizes[id(place)]
             if sizes[id(place)] >= sizes[id(largest_child.get(id(parent), place))]:
@@ -215,14 +196,18 @@ def _largest_parts(dry_run: DryRun, name: str) -> list[tuple[str, int]]:
         return narrowed(child) if sizes[id(child)] > 0.9 * sizes[id(place)] else place
 
     top = [narrowed(place) for place in dry_run.places if place.depth == 1]
-    parts = collections.Counter({place.path(name): sizes[id(place)] for place in top})
+    parts = collections.Counter({path_of(visible(at), name): sizes[id(at)] for at in top})
     for (template, key), value in paths.members(dry_run.root):
         if type(value) in (str, bytes):  # The walk makes no place for these.
             parts[template.format(name, key)] = len(value)
     return parts.most_common(3)
 
 
-def _own_size(obj: Any) -> int:
-    if type(obj) in paths.CONTAINERS and paths.is_flat(obj):
-        return len(pickle.dumps(obj))
+def _estimated_size(container: Any) -> int:
+    """The walk has seen only the start of a long container, so that stands for all of it."""
+    first = DryRun(first_elements(container, SAMPLE))
+    return first.pickle_and_load() * len(container) // SAMPLE
+
+
+def _size_of_text(obj: Any) -> int:
     return sum(len(v) for _, v in paths.members(obj) if type(v) in (str, bytes, bytearray))

@@ -1,6 +1,15 @@
-"""A dry run of pickling and unpickling that goes on past each failure, and changes nothing."""
+"""A dry run of pickling and unpickling that goes on past each failure, and changes nothing.
 
+The walk, which gives each object its path, runs in Python. So it looks only at the start of a long
+container, and leaves the rest to the pickler. It goes through all of one only in search of a
+failure or a handle that the pickler has met.
+"""
+
+import collections
+import functools
 import io
+import itertools
+import math
 import mmap
 import pickle
 import types
@@ -14,10 +23,17 @@ import torch
 from tango_safeloader.errors import Refusal
 from tango_safeloader.handles import table
 from tango_safeloader.handles.recipe import Recipe
-from tango_safeloader.pickling import paths, payload, tensors
+from tango_safeloader.pickling import arrays, paths, payload, reducers
+from tango_safeloader.pickling.dry_load import DryLoad, LoadFailure, NotRebuilt, build, fill, ignore
 from tango_safeloader.pickling.paths import Place, Step
-from tango_safeloader.pickling.payload import LARGE, PayloadPickler, starting_a_process
+from tango_safeloader.pickling.payload import PayloadPickler, starting_a_process
 from tango_safeloader.pickling.pickler import PROTOCOL
+from tango_safeloader.pickling.tensors import LARGE
+
+SAMPLE = 256
+"""How many elements of a container the walk looks at."""
+
+_TRUSTED_AFTER = 64  # Once this many instances of a class have pickled, the rest go unguarded.
 
 
 class DryRun(PayloadPickler):
@@ -32,31 +48,34 @@ class DryRun(PayloadPickler):
         self.sizes: dict[int, int] = {}
         self.too_deep = False
         self._reductions: dict[int, tuple[Any, Any]] = {}
+        self._unclaimed: dict[int, float] = {}  # The bytes of each base that no view accounts for.
+        self._reduced: collections.Counter[type] = collections.Counter()
+        self._trusted: set[type] = set()
+        self._may_trust = True
         with starting_a_process():
-            self.places: list[Place] = list(paths.walk(root, self._children))
+            self.walked: list[Place] = list(paths.walk(root, self._children))
+
+    @functools.cached_property
+    def places(self) -> list[Place]:
+        """Those ``walked`` so far, and those of all the failures and handles."""
+        self._try(self._pickle)
+        self._walk_to_the_rest()
+        return self.walked
 
     def pickle_and_load(self) -> int:
         """Pickle and unpickle, adding to ``failures``. Returns the size of the payload."""
-        try:
-            with starting_a_process():
-                self.dump(self.root)
-            data = self._stream.getvalue()
-            failures = DryLoad(data, self, copy_data=False).failures()
-            # The stand-ins for large data may be to blame, so only now is it worth a copy.
-            self.failures |= failures and DryLoad(data, self, copy_data=True).failures()
-        except Exception as error:
-            if RecursionError not in (type(error), type(error.__cause__)):
-                self.failures.setdefault(id(self.root), LoadFailure(error))
-            elif not self.failures:
-                # build() and fill() add levels of their own, so let the real pickler decide.
-                try:
-                    payload.dump(self.root)
-                except Exception:
-                    self.too_deep = True
+        self._try(self._pickle, self._load)
+        self._walk_to_the_rest()
+        self.places = self.walked
         return self._stream.tell() + sum(self.sizes.values())
 
     def reducer_override(self, obj: Any) -> Any:
         """The reduction, rewritten so that a failure to load is noted against its object."""
+        cls = type(obj)
+        if cls in self._trusted:
+            return reducers.reduce(obj, for_worker=True)
+        if cls is np.ndarray and type(arrays.root_of(obj)) is not mmap.mmap:
+            return self._reduce_array(obj)
         if obj is build or obj is fill or obj is ignore or obj is NotRebuilt:
             return NotImplemented
         reduced = self._reduction(obj)
@@ -70,6 +89,17 @@ class DryRun(PayloadPickler):
         state = (id(obj), *rest) if any(part is not None for part in rest) else None
         return build, (id(obj), function, args), state, None, None, fill
 
+    def reduce_other(self, obj: Any) -> Any:
+        cls = type(obj)
+        if issubclass(cls, np.ndarray):
+            if (reduced := self._reduce_array(obj)) is not NotImplemented:
+                return reduced
+        elif self._may_trust:
+            self._reduced[cls] += 1
+            if self._reduced[cls] == _TRUSTED_AFTER and not (table.kind_of(cls) or _has_del(cls)):
+                self._trusted.add(cls)
+        return reducers.reduce(obj, for_worker=True)
+
     def reduce_recipe(self, obj: Any, recipe: Recipe) -> Any:
         self.recipes[id(obj)] = recipe
         return super().reduce_recipe(obj, recipe)
@@ -80,6 +110,65 @@ class DryRun(PayloadPickler):
             return self.attach(storage)
         return super().reduce_storage(storage)
 
+    def _reduce_array(self, array: np.ndarray) -> Any:
+        """Leave out a large array, and any view, whose values may be far more than its memory."""
+        if (array.base is None and array.nbytes < LARGE) or not arrays.is_plain(array):
+            return NotImplemented
+        if id(array) not in self.sizes:
+            root = array if array.base is None else arrays.root_of(array)
+            left = self._unclaimed.get(
+                id(root), root.nbytes if type(root) is np.ndarray else math.inf
+            )
+            self.sizes[id(array)] = size = int(min(arrays.size_sent(array), left))
+            self._unclaimed[id(root)] = left - size
+        return self.attach(array)
+
+    def _try(self, *stages: Any) -> None:
+        try:
+            for stage in stages:
+                stage()
+        except Exception as error:
+            too_deep = RecursionError in (type(error), type(error.__cause__))
+            if self._trusted and not too_deep:  # Only a guard can tell which object it was.
+                self._trusted, self._may_trust = set(), False
+                self._try(*stages)
+            elif not too_deep:
+                self.failures.setdefault(id(self.root), LoadFailure(error))
+            elif not self.failures:
+                # build() and fill() add levels of their own, so let the real pickler decide.
+                try:
+                    payload.dump(self.root)
+                except Exception:
+                    self.too_deep = True
+
+    def _pickle(self) -> None:
+        self.clear_memo()
+        self.buffers.clear()
+        self._stream.truncate(self._stream.seek(0))
+        with starting_a_process():
+            self.dump(self.root)
+
+    def _load(self) -> None:
+        data = self._stream.getvalue()
+        with suppress(Exception):
+            if not DryLoad(data, self, copy_data=False).failures():
+                return
+        # The stand-ins for large data may be to blame, so only now is it worth a copy.
+        self.failures |= DryLoad(data, self, copy_data=True).failures()
+
+    def _walk_to_the_rest(self) -> None:
+        handles = (key for key, recipe in self.recipes.items() if table.named(recipe.kind).is_data)
+        wanted = {*self.failures, *handles}
+        if not self.too_deep and wanted <= {id(place.obj) for place in self.walked}:
+            return
+        self.walked = []
+        with starting_a_process():
+            for place in paths.walk(self.root, functools.partial(self._children, sample=None)):
+                self.walked.append(place)
+                wanted.discard(id(place.obj))
+                if not wanted and not self.too_deep:
+                    break
+
     def _reduction(self, obj: Any) -> Any:
         """Made once, so that the walk and the pickle see the same objects."""
         if id(obj) not in self._reductions:
@@ -87,6 +176,8 @@ class DryRun(PayloadPickler):
                 reduced = self._reduce(obj)
             except Exception as error:
                 self.failures[id(obj)], reduced = error.with_traceback(None), None
+                self._trusted.discard(type(obj))
+                self._reduced[type(obj)] = _TRUSTED_AFTER  # So that it never comes to be trusted.
             self._reductions[id(obj)] = obj, reduced
         return self._reductions[id(obj)][1]
 
@@ -96,20 +187,19 @@ class DryRun(PayloadPickler):
         if reduced is NotImplemented:
             if cls is types.FunctionType or issubclass(cls, type):
                 return NotImplemented
-            if cls is np.ndarray and not obj.dtype.hasobject and obj.nbytes >= LARGE:
-                self.sizes[id(obj)] = obj.nbytes
-                return self.attach(np.broadcast_to(obj, obj.shape))  # A read-only view.
             reducer = self.dispatch_table.get(cls)
             reduced = reducer(obj) if reducer else obj.__reduce_ex__(PROTOCOL)
         if isinstance(reduced, str):
             pickle.dumps(obj, PROTOCOL)  # Raises if nothing is found under that name.
             return reduced
-        function, args, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
+        function, args, state, items, pairs, setter = reducers.all_six(reduced)
         return function, args, state, items and list(items), pairs and list(pairs), setter
 
-    def _children(self, obj: Any) -> Iterator[tuple[tuple[Step, ...], Any]]:
+    def _children(
+        self, obj: Any, sample: int | None = SAMPLE
+    ) -> Iterator[tuple[tuple[Step, ...], Any]]:
         if type(obj) in paths.CONTAINERS:
-            yield from (((step,), child) for step, child in paths.members(obj))
+            yield from (((step,), child) for step, child in _members(obj, sample))
             return
         if type(obj) in paths.ATOMS or type(obj) is pickle.PickleBuffer:
             return
@@ -126,7 +216,7 @@ class DryRun(PayloadPickler):
             if id(piece) in kept:
                 yield (kept[id(piece)],), piece
             elif type(piece) in paths.CONTAINERS:
-                pending += [((*steps, step), child) for step, child in paths.members(piece)]
+                pending += [((*steps, step), child) for step, child in _members(piece, sample)]
             elif type(piece) is types.CellType:
                 with suppress(ValueError):
                     pending.append((steps, piece.cell_contents))
@@ -146,6 +236,20 @@ class StockDryRun(DryRun):
         if kind and kind.reach is table.Reach.OURS and not isinstance(obj, np.ndarray):
             _refuse_unless_plain(obj)
         return super().reduce_recipe(obj, recipe)
+
+
+def first_elements(container: Any, count: int) -> Any:
+    if type(container) is dict:
+        return dict(itertools.islice(container.items(), count))
+    return list(itertools.islice(container, count))
+
+
+def _members(container: Any, sample: int | None) -> Iterator[tuple[Step, Any]]:
+    if sample is None or len(container) <= sample:
+        return paths.members(container)
+    if type(container) in (set, frozenset):  # A smaller set would have another order.
+        return itertools.islice(paths.members(container), sample)
+    return paths.members(first_elements(container, sample))
 
 
 def _refuse_unless_plain(obj: Any) -> None:
@@ -173,83 +277,8 @@ def _stand_in(obj: Any, recipes: dict[int, Recipe]) -> Any:
     cls = type(obj)
     if cls is types.FunctionType or issubclass(cls, type):
         return obj
-    finalized = type(getattr(cls, "__del__", None)) is types.FunctionType
-    return NotRebuilt(cls) if finalized and id(obj) not in recipes else None
+    return NotRebuilt(cls) if _has_del(cls) and id(obj) not in recipes else None
 
 
-class LoadFailure(Exception):
-    """Wraps an error that came only when the object was rebuilt."""
-
-
-class NotRebuilt:
-    """Takes the place of an object that was not rebuilt. Errors that name it are not reported."""
-
-    def __init__(self, cls: type = object) -> None:
-        self._cls = cls
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self._cls
-
-
-def build(key: int, function: Any, args: tuple[Any, ...]) -> Any:
-    """What pickle does with the first two parts of a reduction. ``key`` is the original's id."""
-    return function(*args)
-
-
-def ignore(obj: Any, parts: tuple[Any, ...]) -> None:
-    pass
-
-
-def fill(obj: Any, parts: tuple[Any, ...]) -> None:
-    """What pickle does with the last four parts of a reduction."""
-    _, state, items, pairs, setter = parts
-    if items:
-        obj.extend(items) if hasattr(obj, "extend") else list(map(obj.append, items))
-    for key, value in pairs or ():
-        obj[key] = value
-    if state is None:
-        return
-    if setter is not None:
-        setter(obj, state)
-    elif (setstate := getattr(obj, "__setstate__", None)) is not None:
-        setstate(state)
-    else:
-        state, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
-        if state:
-            obj.__dict__.update(state)
-        for name, value in (slots or {}).items():
-            setattr(obj, name, value)
-
-
-class DryLoad(payload.AttachmentUnpickler):
-    """Goes on past failures. Large data is read-only, zeros or a copy: never the user's own."""
-
-    def __init__(self, data: bytes, pickler: PayloadPickler, copy_data: bool) -> None:
-        def harmless(obj: Any) -> Any:
-            if type(obj) is torch.UntypedStorage and obj.nbytes():
-                size = obj.nbytes()
-                return obj.clone() if copy_data else tensors.storage_over(mmap.mmap(-1, size))
-            return obj.copy("K") if copy_data and type(obj) is np.ndarray else obj
-
-        buffers = [bytearray(b) if copy_data else b.toreadonly() for b in pickler.buffers]
-        super().__init__(data, buffers, list(map(harmless, pickler.attachments)))
-        self._failures: dict[int, BaseException] = {}
-
-    def failures(self) -> dict[int, BaseException]:
-        self.load()
-        return self._failures
-
-    def find_class(self, module: str, name: str) -> Any:
-        found, failures = super().find_class(module, name), self._failures
-
-        def guarded(*args: Any) -> Any:
-            try:
-                return found(*args)
-            except Exception as error:
-                if "NotRebuilt" not in str(error) and type(args[0]) is not NotRebuilt:
-                    key = args[0] if found is build else args[1][0]
-                    failures.setdefault(key, LoadFailure(error.with_traceback(None)))
-                return NotRebuilt()
-
-        return guarded if found is build or found is fill else found
+def _has_del(cls: type) -> bool:
+    return type(getattr(cls, "__del__", None)) is types.FunctionType

@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from tango.common.det_hash import CustomDetHash
 
+from tango_safeloader.errors import UnpicklableError
 from tango_safeloader.handles import table
 from tango_safeloader.handles.proxy import Proxy, is_proxy, proxy_for, reduction
 from tango_safeloader.handles.recipe import Recipe, bound_for_process
 from tango_safeloader.pickling import arrays, tensors
-from tango_safeloader.pickling.checker import check
+from tango_safeloader.pickling.checker import Cures, problems_in
 from tango_safeloader.pickling.pickler import Pickler, has_process_reducer
 
 T = TypeVar("T")
@@ -99,7 +100,8 @@ def _dumps(obj: Any) -> bytes:
     try:
         return arrays.keeping_views(partial(_PortablePickler, obj)).stream.getvalue()
     except Exception:
-        check(obj).raise_if_failed()
+        if problems := problems_in(obj, "dataset", Cures.LAZY):
+            raise UnpicklableError.listing(problems) from None
         raise
 
 
@@ -107,5 +109,5 @@ def _loads(recipe: Recipe) -> Any:
     return portable(pickle.loads(recipe.parts[0]))
 
 
-table.add(table.Kind("portable", open=lambda recipe: recipe.parts[0]))
+table.add(table.Kind("portable", open=lambda recipe: recipe.parts[0], is_data=False))
 table.add(table.Kind("portable.pickled", open=_loads, eager=True))

@@ -22,7 +22,8 @@ def reduce(obj: Any, for_worker: bool) -> Any:
     What a library leaves out of its own pickles is added only ``for_worker``, so that stored
     pickles stay what the library would write.
     """
-    reducer = reducer_for(type(obj), for_worker)
+    cls: type = type(obj)
+    reducer = reducer_for(cls, for_worker)
     return reducer(obj) if reducer else NotImplemented
 
 

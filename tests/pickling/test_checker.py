@@ -2,10 +2,13 @@ import collections
 import ctypes
 import dataclasses
 import functools
+import os
 import pickle
 import random
 import re
+import shutil
 import socket
+import sys
 import threading
 import tracemalloc
 
@@ -15,7 +18,9 @@ import pytest
 import torch
 import toy
 
-from tango_safeloader import SafeDataLoader, UnpicklableError, check
+from tango_safeloader import SafeDataLoader, UnpicklableError, check, portable
+from tango_safeloader.pickling.checker import report_on
+from tango_safeloader.pickling.dry_run import DryRun
 
 
 def generator():
@@ -57,6 +62,9 @@ class Delegating:
     def __getattr__(self, name):
         return getattr(self.inner, name)
 
+    def __setstate__(self, state):
+        self.inner.extend(state)
+
 
 class RefusesToLoad:
     def __reduce__(self):
@@ -78,7 +86,10 @@ def test_the_message_gives_every_path_reason_and_fix():
     assert "C pointer. Let each worker open it: self.raster = lazy(" in lines[1]
     assert lines[2:] == [
         "  dataset.readers['train'].rows    generator",
-        "      A running generator cannot be copied. Store a list, or the function that makes it.",
+        "      A running generator cannot be copied. Store a list, or the function that makes it. "
+        "Or let each worker open it: self.rows = lazy(opener, *arguments)"
+        + '. Or set start_method: "fork", under which workers inherit it.'
+        * hasattr(os, "fork"),
     ]
     assert pickle.loads(pickle.dumps(caught.value)).problems == report.problems
 
@@ -170,7 +181,6 @@ def test_what_fails_only_on_loading_is_caught():
         "dataset.c",
         "dataset.b[0]",
     ]
-    assert "__getattr__" in report.problems[0].fix
 
 
 def test_a_large_payload_is_warned_of_and_not_copied():
@@ -189,16 +199,34 @@ def test_a_large_payload_is_warned_of_and_not_copied():
     assert peak < 20e6
 
 
-def test_handles_are_listed_and_those_unsafe_under_fork_are_warned_of(rows_file):
+def test_handles_are_listed(rows_file):
     with h5py.File(rows_file) as file, open(rows_file, "rb") as plain:
         report = check(Box(x=file["x"], plain=plain, lock=threading.Lock()), "data")
     assert [(h.path, h.type_name, h.location) for h in report.handles] == [
         ("data.x", "h5py.Dataset", f"{rows_file}:/x"),
         ("data.plain", "io.BufferedReader", str(rows_file)),
     ]
-    assert [warning.path for warning in report.warnings] == ["data.plain"]
+    assert len(report.warnings) == (sys.platform != "linux")  # Only there are positions private.
     (closed,) = check(Box(file=file)).problems
     assert (closed.path, closed.reason) == ("dataset.file", "The HDF5 file is closed.")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere forked workers share positions")
+def test_only_handles_that_forked_workers_would_share_are_warned_of(tmp_path, rows_file):
+    lmdb = pytest.importorskip("lmdb")
+    np.savez(tmp_path / "arrays.npz", x=[1])
+    shutil.copy(rows_file, updated := tmp_path / "updated.h5")
+    with (
+        open(rows_file, "rb") as read,
+        open(updated, "r+b") as written,
+        h5py.File(read) as over_read,
+        h5py.File(written) as over_written,
+        np.load(tmp_path / "arrays.npz") as archive,
+        lmdb.open(str(tmp_path / "store")) as store,
+    ):
+        safe = Box(read=read, x=over_read["x"], archive=archive, wrapped=portable([1]))
+        report = check(Box(safe=safe, x=over_written["x"], store=store))
+    assert [warning.path for warning in report.warnings] == ["dataset.x", "dataset.store"]
 
 
 @pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: Box(next=inner)])
@@ -284,3 +312,41 @@ def test_random_graphs(rows_file, no_leaks):
                 assert shipped == report.ok, seed
                 verdicts[shipped] += 1
     assert min(verdicts[True], verdicts[False]) > 5
+
+
+def test_a_setstate_that_reads_through_getattr_is_told_so():
+    (problem,) = check(Box(inner=Delegating())).problems
+    assert "not set yet" in problem.fix
+
+
+@pytest.mark.parametrize("fault", [None, generator, RefusesToLoad, Delegating])
+@pytest.mark.parametrize("record", [Record, lambda value: {"value": value}, lambda v: Pair(1, v)])
+def test_what_is_at_the_end_of_a_long_list_is_found(rows_file, record, fault):
+    with h5py.File(rows_file) as file:
+        records = [record(np.int64(n)) for n in range(1000)]
+        report = check(Box(records=[*records, record(fault and fault()), record(file)]))
+    assert [problem.path[:21] for problem in report.problems] == ["dataset.records[1000]"] * bool(
+        fault
+    )
+    assert [handle.path[:21] for handle in report.handles] == ["dataset.records[1001]"]
+
+
+def test_one_instance_of_many_that_fails_is_found():
+    class Positive(Box):
+        def __getstate__(self):
+            return {"n": self.n, "inverse": 1 / (self.n - 700)}
+
+        def __setstate__(self, state):
+            assert state["n"] != 800
+
+    assert paths([Positive(n=n) for n in range(1000)]) == ["dataset[700]", "dataset[800]"]
+
+
+def test_many_records_are_left_to_the_pickler(rows_file):
+    with h5py.File(rows_file) as file:
+        records = [Box(text="x" * 10_000 + str(n), file=file) for n in range(12_000)]
+        dry_run = DryRun(Box(records=records, inner=Box(deeper=Box(bad=generator())), file=file))
+        report = report_on(dry_run, "dataset")
+    assert len(dry_run.places) < 1000
+    assert [problem.path for problem in report.problems] == ["dataset.inner.deeper.bad"]
+    assert re.search(r"dataset\.records \(12\d MB\)", report.warnings[0].reason)
