@@ -42,7 +42,6 @@ class WorkerChannel:
     def __init__(self, worker_id: int, process: BaseProcess, codec: Codec) -> None:
         self.worker_id, self.process, self.codec = worker_id, process, codec
         ours, self.worker_socket = socket.socketpair()
-        self.far_end = self.worker_socket
         self.messages, self.batch_buffer = MessageSocket(ours), BatchBuffer()
         self.told_to_exit = False
 
@@ -87,7 +86,6 @@ class ResultQueue:
     def __init__(self) -> None:
         self.pickles: tuple[SharedPickle, ...] = ()  # Kept until the last worker has started.
         self.channels: list[WorkerChannel] = []
-        self.links = self.channels
         self.failure: BaseException | None = None
         self._failure_passed_on = False
         self._ready: collections.deque[tuple[WorkerChannel | None, Any]] = collections.deque()

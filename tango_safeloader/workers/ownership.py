@@ -7,18 +7,23 @@ be read from disk in the training step rather than in the loader.
 import collections
 import copy
 import dataclasses
+import functools
 import mmap
 import operator
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
+from tango_safeloader.pickling import paths
 from tango_safeloader.pickling.arrays import root_of
-from tango_safeloader.pickling.paths import ATOMS
+from tango_safeloader.pickling.modules import is_library
 
 _MAX_DEPTH = 8  # A batch may refer to itself, or to all of a dataset.
+_LONG = 64  # A longer container in a sample is something that all share, such as a vocabulary.
 _RECORDS = (types.SimpleNamespace, collections.UserDict, collections.UserList)
 
 
@@ -27,8 +32,8 @@ def owned(batch: Any, stacked: bool = False, depth: int = 0) -> Any:
 
     ``stacked`` says that the tensors in its dicts were made by a collator, so need no look.
     """
-    cls = type(batch)
-    if cls in ATOMS or depth > _MAX_DEPTH:
+    cls: type = type(batch)
+    if cls in paths.ATOMS or depth > _MAX_DEPTH:
         return batch
     if issubclass(cls, torch.Tensor):
         return batch if stacked or not _may_be_mapped(batch) else batch.clone()
@@ -36,14 +41,13 @@ def owned(batch: Any, stacked: bool = False, depth: int = 0) -> Any:
         array = np.asarray(batch) if cls is np.memmap else batch
         return array.copy("K") if isinstance(root_of(array), mmap.mmap) else array
     if cls is memoryview:
-        return (
-            memoryview(np.array(batch)) if isinstance(batch.obj, mmap.mmap | np.memmap) else batch
-        )
+        array = np.asarray(batch)
+        return array.copy().data if isinstance(root_of(array), mmap.mmap) else batch
     if issubclass(cls, dict):
         changed = _changed(dict.items(batch), stacked, depth)
         return _copy_with(batch, changed, operator.setitem)
     if issubclass(cls, list | tuple):
-        if set(map(type, batch)) <= ATOMS or not (
+        if set(map(type, batch)) <= paths.ATOMS or not (
             changed := _changed(enumerate(batch), False, depth)
         ):
             return batch
@@ -51,14 +55,26 @@ def owned(batch: Any, stacked: bool = False, depth: int = 0) -> Any:
             return _copy_with(batch, changed, operator.setitem)
         values = [changed.get(index, value) for index, value in enumerate(batch)]
         return tuple.__new__(cls, values)  # A named tuple's own constructor takes them one by one.
-    if dataclasses.is_dataclass(cls):
-        fields = (
-            (field.name, getattr(batch, field.name, None)) for field in dataclasses.fields(cls)
-        )
-        return _copy_with(batch, _changed(fields, False, depth), object.__setattr__)
-    if issubclass(cls, _RECORDS):
-        return _copy_with(batch, _changed(vars(batch).items(), False, depth), object.__setattr__)
+    if _is_record(cls):
+        return _copy_with(batch, _changed(_fields(batch, depth), False, depth), object.__setattr__)
     return batch
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_record(cls: type) -> bool:
+    """Whether instances are the user's own way to group values. A library's objects are left."""
+    if issubclass(cls, _RECORDS) or dataclasses.is_dataclass(cls):
+        return True
+    return not (
+        is_library(cls.__module__) or issubclass(cls, type | Dataset) or "__call__" in dir(cls)
+    )
+
+
+def _fields(record: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    for (template, name), value in paths.members(record):
+        is_long = type(value) in paths.CONTAINERS and len(value) > _LONG
+        if template == paths.ATTRIBUTE and name != "__class__" and not (is_long and depth):
+            yield name, value
 
 
 def _changed(members: Any, stacked: bool, depth: int) -> dict[Any, Any]:

@@ -133,7 +133,7 @@ class _MessagePickler(Pickler):
     def _reduce_array(self, array: np.ndarray) -> Any:
         """By value, even if it is a slice of a memory map: a batch must outlive its file."""
         if array.size and array.dtype.kind in "biufc" and array.flags.c_contiguous:
-            offset = self._add(pickle.PickleBuffer(array).raw())
+            offset = self._add(pickle.PickleBuffer(array).raw())  # type: ignore[arg-type]
             return _array, (self._data, offset, array.dtype.str, array.shape)
         is_mapped = isinstance(root_of(array), mmap.mmap)  # Then it may be read-only.
         return (array.copy("K") if is_mapped else array).__reduce_ex__(PROTOCOL)

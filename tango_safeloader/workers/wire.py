@@ -1,1 +1,0 @@
-from tango_safeloader.workers.message_socket import MessageSocket, Selector, Topic  # noqa: F401
