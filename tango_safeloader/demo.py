@@ -1,4 +1,6 @@
-"""The data, model and report that the example configs name. Not a part of the public API."""
+"""The data, models and report that the example configs name. Not a part of the public API."""
+
+import os
 
 import h5py
 import numpy as np
@@ -28,6 +30,59 @@ class MakeStripes(Step[str]):
         return str(path)
 
 
+class MakeScans(Step[str]):
+    """Writes a file for each of three noisy volumes of each subject, and returns a glob of them."""
+
+    def run(self, subjects: int = 20) -> str:  # type: ignore[override]
+        generator = np.random.default_rng(0)
+        for subject, visit in np.ndindex(subjects, 3):
+            shape = generator.integers(20, 29, 3).tolist()
+            waves = generator.normal(0, 0.3, 3) @ np.indices(shape).reshape(3, -1)
+            mask = np.sin(waves + generator.uniform(0, 2 * np.pi)).reshape(shape) > 0
+            with h5py.File(self.work_dir / f"scan_{subject}_{visit}.h5", "w") as file:
+                raw = (mask + generator.normal(-0.5, 1, shape)).astype("float16")
+                file.create_dataset("raw", data=raw, chunks=(16, 16, 16), compression="gzip")
+                file.create_dataset("label", data=mask.astype("uint8"), compression="gzip")
+                file.attrs["subject"] = f"subject {subject}"
+        return os.path.join(self.work_dir.absolute(), "scan_*.h5")
+
+
+class MakeEpisodes(Step[str]):
+    """Writes episodes of unequal length, in which a point circles at one of three speeds."""
+
+    def run(self, episodes: int = 120) -> str:  # type: ignore[override]
+        generator = np.random.default_rng(0)
+        path = (self.work_dir / "episodes.h5").absolute()
+        with h5py.File(path, "w") as file:
+            for number in range(episodes):
+                task, steps = number % 3, generator.integers(30, 80)
+                angle = 0.3 * (task + 1) * np.arange(steps) + generator.uniform(0, 2 * np.pi)
+                position = np.column_stack([np.cos(angle), np.sin(angle)])
+                episode = file.create_group(f"data/demo_{number}")
+                episode["obs/position"] = position + generator.normal(0, 0.5, position.shape)
+                episode.attrs["task"] = task
+        return str(path)
+
+
+class MakeTokens(Step[str]):
+    """Writes texts of unequal length on three topics, two of them rare, as tokens with offsets."""
+
+    def run(self, texts: int = 2000) -> str:  # type: ignore[override]
+        generator = np.random.default_rng(0)
+        topics = generator.choice(3, texts, p=[0.85, 0.1, 0.05])
+        lengths = generator.integers(10, 80, texts)
+        # Each topic has ten words of its own, which make up a quarter of its texts.
+        own = 10 * topics.repeat(lengths) + generator.integers(1, 11, lengths.sum())
+        tokens = np.where(
+            generator.random(len(own)) < 0.25, own, generator.integers(1, 100, len(own))
+        )
+        path = (self.work_dir / "texts.h5").absolute()
+        with h5py.File(path, "w") as file:
+            file["tokens"], file["starts"] = tokens.astype("uint16"), np.append(0, lengths.cumsum())
+            file["topic"] = topics
+        return str(path)
+
+
 class Classifier(Model):
     """A small network for inputs ``x`` of any shape, and integer labels ``y``."""
 
@@ -46,11 +101,39 @@ class Classifier(Model):
             key = "y" if isinstance(x, torch.Tensor) else "x"
             raise InputError(f"{key} must name a dataset of numbers, whose rows have one shape.")
         logits = self.layers(x.reshape(len(x), -1).float())
-        y = _labels(y, classes=logits.shape[1])
-        return {
-            "loss": torch.nn.functional.cross_entropy(logits, y),
-            "accuracy": (logits.argmax(1) == y).float().mean(),
-        }
+        return _metrics(logits, _labels(y, classes=logits.shape[1]))
+
+
+class Segmenter(Model):
+    """One convolution that labels each voxel of ``image``."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.convolution = torch.nn.Conv3d(1, classes, kernel_size=3, padding=1)
+
+    def forward(self, image: torch.Tensor, mask: torch.Tensor) -> dict[str, torch.Tensor]:
+        return _metrics(self.convolution(image[:, None]), mask.long())
+
+
+class BagOfTokens(Model):
+    """Classifies a text by the mean of its tokens' embeddings. Token 0 is padding."""
+
+    def __init__(self, vocabulary: int, classes: int) -> None:
+        super().__init__()
+        self.embedding = torch.nn.Embedding(vocabulary, classes, padding_idx=0)
+        torch.nn.init.zeros_(self.embedding.weight)
+
+    def forward(
+        self, tokens: torch.Tensor, tokens_length: torch.Tensor, y: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        return _metrics(self.embedding(tokens).sum(1) / tokens_length[:, None], y)
+
+
+def _metrics(logits: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {
+        "loss": torch.nn.functional.cross_entropy(logits, labels),
+        "accuracy": (logits.argmax(1) == labels).float().mean(),
+    }
 
 
 def _labels(y: torch.Tensor, classes: int) -> torch.Tensor:

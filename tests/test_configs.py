@@ -35,6 +35,13 @@ def test_the_quickstart_learns_in_a_git_root_with_no_commit_or_origin(project):
     assert not re.search("Traceback|(?<!Deprecation)(?<!Future)Warning|ERROR", output)
 
 
+@pytest.mark.parametrize("layout", ["scans", "episodes", "ragged"])
+def test_each_layout_learns(project, layout):
+    output = project.tango(f"configs/{layout}.jsonnet")
+    assert accuracy(output) > 80  # Guessing gives a half at most.
+    assert not re.search("Traceback|SafeLoaderWarning|ERROR", output)
+
+
 def test_own_file_learns_handwritten_digits(project):
     from sklearn.datasets import load_digits
 
