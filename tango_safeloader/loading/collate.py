@@ -1,6 +1,9 @@
 """The default collator, and one that pads."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ from tango_safeloader.inputs import Raw, flag, located, number
 from tango_safeloader.loading.columnar import empty_tensor
 
 _SMALL_BYTES = 2048  # Up to this size of one value, a second copy costs less than Python's checks.
+_FORM = attrgetter("dtype", "shape")
 _INT64 = np.dtype(np.int64)
 
 
@@ -40,9 +44,7 @@ class SafeCollator(DataCollator[Any]):
             raise InputError(
                 "The dataset returned None as an item. Does its __getitem__ lack a return?"
             )
-        functions = stock.default_collate_fn_map
-        if functions.get(np.ndarray) is stock.collate_numpy_array_fn:
-            functions = {**functions, np.ndarray: _stack_as_torch_does}
+        functions = {cls: _QUICKER.get(f, f) for cls, f in stock.default_collate_fn_map.items()}
         return stock.collate(items, collate_fn_map=functions)
 
     @classmethod
@@ -60,7 +62,7 @@ class SafeCollator(DataCollator[Any]):
         if isinstance(first, torch.Tensor):
             return torch.stack(values)
         if isinstance(first, (int, float)):
-            return torch.tensor(values)
+            return _stack_numbers(values, None)
         if self.nested and isinstance(first, Mapping):
             return {key: self._collate([value[key] for value in values]) for key in first}
         return values
@@ -147,21 +149,36 @@ def _as_tensor(values: Any, shape: tuple[int, ...], dtype: Any, otherwise: Any =
     return tensor
 
 
-def _stack_as_torch_does(values: Sequence[Any], **options: Any) -> Any:
-    """torch makes a tensor of each array first, which is needed only if they are not all alike."""
-    first = values[0]
-    try:
-        alike = {(type(v), v.dtype, v.shape) for v in values} == {
-            (np.ndarray, first.dtype, first.shape)
-        }
-    except AttributeError:
-        alike = False
+def _stack_numbers(values: Sequence[Any], dtype: torch.dtype | None) -> torch.Tensor:
+    """``torch.tensor(values, dtype=dtype)``, through numpy, which reads a list much faster."""
+    kinds = set(map(type, values))
+    if kinds == {int} or kinds == {float}:
+        tensor = torch.empty(len(values), dtype=dtype or (torch.int64 if int in kinds else None))
+        with suppress(OverflowError, TypeError):  # Too large, or on a device that numpy lacks.
+            tensor.numpy()[:] = values
+            return tensor
+    return torch.tensor(values, dtype=dtype)
+
+
+def _stack_alike(fallback: Any, values: Sequence[Any], **options: Any) -> Any:
+    """torch converts numpy values one by one, which is needed only if they are not all alike."""
+    first, tensor = values[0], None
     # torch keeps a layout such as channels-last, which affects rounding.
-    if alike and first.flags.c_contiguous:
-        tensor = _as_tensor(values, (len(values), *first.shape), first.dtype)
-        if tensor is not None:
-            return tensor.to(torch.get_default_device())
-    return stock.collate_numpy_array_fn(values, **options)
+    plain = type(first) is np.ndarray or isinstance(first, np.generic)
+    if plain and first.flags.c_contiguous and len(set(map(type, values))) == 1:
+        forms = list(map(_FORM, values))
+        if forms.count(forms[0]) == len(forms):
+            tensor = _as_tensor(values, (len(values), *first.shape), first.dtype)
+    return fallback(values, **options) if tensor is None else tensor.to(torch.get_default_device())
+
+
+# For torch's own functions, ones that give the same. A user's replacements are left as they are.
+_QUICKER: dict[Any, Any] = {
+    stock.collate_numpy_array_fn: partial(_stack_alike, stock.collate_numpy_array_fn),
+    stock.collate_numpy_scalar_fn: partial(_stack_alike, stock.collate_numpy_scalar_fn),
+    stock.collate_int_fn: lambda values, **_: _stack_numbers(values, None),
+    stock.collate_float_fn: lambda values, **_: _stack_numbers(values, torch.float64),
+}
 
 
 def _pad_value(value: Any) -> Any:
@@ -196,11 +213,20 @@ def _pad(rows: Any, value: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return padded, _as_tensor(lengths, lengths.shape, _INT64)
 
 
+def _not_empty(rows: list[Any]) -> list[Any]:
+    """An empty row may have been made with another type or shape than the rest."""
+    return [row for row in rows if len(row)] or rows[:1]
+
+
 def _joined(rows: Any) -> torch.Tensor:
     """The rows end to end, in the type that collating them would give."""
     try:
         if isinstance(rows[0], torch.Tensor):
-            return rows.flatten(0, 1) if isinstance(rows, torch.Tensor) else torch.cat(rows)
+            return (
+                rows.flatten(0, 1)
+                if isinstance(rows, torch.Tensor)
+                else torch.cat(_not_empty(rows))
+            )
         if not isinstance(rows[0], np.ndarray):
             values = [value for row in rows for value in row]
             if not values or not isinstance(values[0], (np.ndarray, np.generic, torch.Tensor)):
@@ -210,8 +236,7 @@ def _joined(rows: Any) -> torch.Tensor:
                 if isinstance(values[0], torch.Tensor)
                 else _joined([np.array(values)])
             )
-        # An empty row may have been made with another type or shape than the rest.
-        joined = np.concatenate([row for row in rows if len(row)] or rows[:1])
+        joined = np.concatenate(_not_empty(rows))
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
             f"its values must be numbers, alike but for their first axis: {error}"

@@ -17,8 +17,7 @@ from tango_safeloader.loading.failures import Failure, PackedError
 from tango_safeloader.loading.fetching import Outcome, Task
 from tango_safeloader.loading.order import Order
 from tango_safeloader.loading.plain_data import from_plain, to_plain
-from tango_safeloader.loading.sampler_state import OrderSources, is_stateful
-from tango_safeloader.loading.seeding import PrivateStream, Streams, derive, draw_seed
+from tango_safeloader.loading.seeding import derive, draw_seed
 from tango_safeloader.loading.wrappers import show_indices
 from tango_safeloader.machine import rank_and_world_size
 
@@ -237,55 +236,6 @@ class IndexedEpoch(Epoch):
             self._spare = None if self.is_repeat else self._spare
         elif self._spare is None:
             self._spare = from_plain(to_plain(list(kept))) if self._batched else kept[0]
-
-
-class StreamedEpoch(Epoch):
-    """A pass over an ``IterableDataset``, which is resumed by reading up to the place again."""
-
-    def __init__(self, loader: Any, number: int) -> None:
-        super().__init__(loader, number)
-        self._dataset, self._in_process = loader.dataset, not loader.num_workers
-        self._sources = OrderSources(loader.dataset, loader.dataset, loader.generator)
-        self._start = {**self._sources.save(), "global": Streams({}).export()}
-        self._to_discard = 0
-        self.exhausted = False
-        self.stream = None if self.key is None else PrivateStream(self.key)
-        """Stands in for the global generators, if there are no workers."""
-
-    def pass_over_failed(self, awaited: Container[int]) -> None:
-        self.position += 1
-
-    def accept(self, result: Any, awaited: Container[int]) -> Any:
-        if self._to_discard:
-            self._to_discard -= 1
-            return NO_BATCH
-        if type(result) is Outcome and result.fatal:
-            raise result.fatal.exception()
-        self.position += 1
-        return result
-
-    def save(self, started: bool) -> dict[str, Any]:
-        state = {"snapshots": to_plain([self._start if started else self._sources.save()])}
-        if self.position and self._in_process and is_stateful(self._dataset):
-            state["stream"] = copy.deepcopy(self._dataset.state_dict())
-            state["exhausted"] = self.exhausted
-            state["generators"] = to_plain(self.stream and self.stream.export())
-        return state
-
-    def load(self, state: dict[str, Any], started: bool) -> None:
-        self.position = self._to_discard = state["position"]
-        if "stream" in state:
-            self._dataset.load_state_dict(copy.deepcopy(state["stream"]))
-            self._to_discard, self.exhausted = 0, state["exhausted"]
-            generators = from_plain(state["generators"])
-            self.stream = generators and PrivateStream(generators)
-        elif "snapshots" in state:
-            (self._start,) = from_plain(state["snapshots"])
-            self._sources.restore(self._start)
-            if started and self.key is None:
-                self.stream = PrivateStream(self._start["global"])
-                if self.generator is None and not self._in_process:
-                    self.generator = torch.Generator().set_state(self._start["global"]["torch"])
 
 
 def _generator(seed: int) -> torch.Generator:

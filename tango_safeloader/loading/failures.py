@@ -66,7 +66,8 @@ class PackedError:
             base, args = _built_in_base(cls), pickle.loads(self._args)
             error = base.__new__(cls, *args)
             base.__init__(error, *args)
-            base.__setstate__(error, pickle.loads(self._state))
+            for name, value in pickle.loads(self._state).items():
+                BaseException.__setattr__(error, name, value)  # The class may be frozen.
         except Exception:  # A class written in C may have a layout that only it can fill.
             with suppress(Exception):
                 return cls(self.text)
@@ -124,10 +125,11 @@ def _annotate(error: Exception, note: str, trace: str) -> None:
     if type(error).__str__ in (BaseException.__str__, OSError.__str__, AttributeError.__str__):
         message = _text(error)
         if error.args in ((), (message,)):
-            error.args = (f"{message}\n{note}\n{trace}".strip(),)
+            args = error.args
+            BaseException.__setattr__(error, "args", (f"{message}\n{note}\n{trace}".strip(),))
             if note in _text(error):
                 return
-            error.args = (message,)
+            BaseException.__setattr__(error, "args", args)
     vars(error).setdefault("__notes__", []).append(note)
     # Python 3.10 shows no notes, and nor does Tango's log. Both show the chain of causes.
     chain: list[BaseException] = [error]

@@ -2,22 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset, _DatasetKind, get_worker_info
+from torch.utils.data import Subset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from tango_safeloader.errors import InputError, WorkerError
 from tango_safeloader.loading.collate import reads_columns
-from tango_safeloader.loading.columnar import Source, columnar_source
-from tango_safeloader.loading.failures import Failure, PackedError, failing_alone, unlike_the_rest
-from tango_safeloader.loading.generators import find_generators
-from tango_safeloader.loading.seeding import Streams, derive, name_twins
+from tango_safeloader.loading.columnar import Source
+from tango_safeloader.loading.failures import Failure, failing_alone, unlike_the_rest
+from tango_safeloader.loading.seeding import Streams, derive
 from tango_safeloader.loading.verify import Summary, summarize
 from tango_safeloader.loading.wrappers import describe_sample, show_indices
-from tango_safeloader.patches import Patch
 from tango_safeloader.pickling.portable import without_portable
 from tango_safeloader.workers.ownership import owned
 
@@ -27,6 +24,7 @@ Task = tuple[int | None, Any]
 Reading = dict[int | None, Summary]
 """What ``verify`` compares: each item by its place in the batch, and under ``None`` the batch."""
 
+_MOST_SEARCHED = 4096  # Items in a batch. Finding the odd one takes a few collations for each.
 _NEVER_SKIPPED = (MemoryError, WorkerError)  # They say nothing about the sample.
 
 
@@ -210,7 +208,8 @@ class Fetcher:
     def _blame_collator(self, error: Exception, indices: Sequence[Any], items: Any) -> Failure:
         """``items`` were read again, since the collator may have changed the first ones."""
         odd: Any = [0] if len(indices) == 1 else []
-        if not odd and type(items) is list and len(items) == len(indices):
+        searchable = type(items) is list and 1 < len(items) == len(indices) <= _MOST_SEARCHED
+        if searchable and not isinstance(error, _NEVER_SKIPPED):
             odd = list(failing_alone(items, self.collate)) or unlike_the_rest(items, self.collate)
         samples = ", ".join(describe_sample(self.dataset, indices[place]) for place in odd[:8])
         where = f"at {samples}, in" if samples else "on"
@@ -236,64 +235,6 @@ class StreamFetcher:
             return Outcome(fatal=Failure(event, [], error))
         stacked = self.stock.auto_collation and reads_columns(self.stock.collate_fn)
         return owned(batch, stacked) if self._owns else batch
-
-
-@dataclass
-class WorkerSetup:
-    """Runs in each worker, just before the user's ``worker_init_fn``, and then is its fetcher."""
-
-    set_up_storage: Callable[[], None]
-    collate_fn: Any
-    twins: dict[str, str]
-    streamed: bool
-    seeded: bool
-    skips: bool
-    verifies: bool
-    any_class: bool
-    """Whether a result may name a class that plain pickle cannot."""
-
-    def __call__(self) -> None:
-        self.set_up_storage()
-        self._worker: Any = get_worker_info()
-        if not (self.seeded or self.streamed):
-            # Each worker has a copy of the same generators, and would repeat the same draws.
-            self._streams(include_global=False).seed(derive(self._worker.seed))
-        Patch(_DatasetKind, "create_fetcher", lambda stock: partial(self._create, stock)).apply()
-
-    def fetch(self, task: Any) -> Any:
-        result = self._fetch_and_summarize(task) if self._is_first else self._fetch(task)
-        if type(result) is Outcome:
-            for failure in filter(None, (*result.skipped, result.fatal)):
-                failure.error = PackedError(failure.error, self._worker.id, self.any_class)
-        return result
-
-    def _create(self, create: Any, kind: int, dataset: Any, batched: bool, *args: Any) -> Any:
-        stock = create(kind, dataset, batched, *args)
-        if dataset is not self._worker.dataset:  # A loader that the dataset itself uses.
-            return stock
-        self._is_first = self.verifies and not self.streamed
-        if self.streamed:
-            self._fetch: Any = StreamFetcher(stock).fetch
-        else:
-            source = columnar_source(dataset) if reads_columns(stock.collate_fn) else None
-            streams = self._streams() if self.seeded else None
-            fetcher = Fetcher(dataset, stock.collate_fn, batched, source, streams, self.skips)
-            self._fetch = fetcher.make_batch
-        return self
-
-    def _streams(self, include_global: bool = True) -> Streams:
-        stored = find_generators(holders(self._worker.dataset, self.collate_fn))
-        self.twins = name_twins(stored, self.twins)
-        return Streams(stored, self.twins, include_global)
-
-    def _fetch_and_summarize(self, task: Task) -> Outcome:
-        self._is_first, reading = False, {}
-        states = None if self.seeded else self._streams().export()
-        result = self._fetch(task, reading)
-        outcome = result if type(result) is Outcome else Outcome(result)
-        outcome.reading = {**reading, None: summarize(outcome.batch)}
-        outcome.generator_states = states
-        return outcome
 
 
 def holders(dataset: Any, collate_fn: Any) -> dict[str, Any]:

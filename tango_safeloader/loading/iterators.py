@@ -16,9 +16,10 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleP
 
 from tango_safeloader.errors import WorkerError
 from tango_safeloader.library_errors import is_loader_timeout
-from tango_safeloader.loading.epoch import NO_BATCH, IndexedEpoch, StreamedEpoch
+from tango_safeloader.loading.epoch import NO_BATCH, IndexedEpoch
 from tango_safeloader.loading.fetching import Fetcher, StreamFetcher
 from tango_safeloader.loading.seeding import cpu_by_default
+from tango_safeloader.loading.streamed_epoch import StreamedEpoch
 from tango_safeloader.loading.verify import ShardingCheck
 from tango_safeloader.workers.channels import ResultQueue
 

@@ -1,6 +1,5 @@
-"""``SafeDataLoader``: it reads its options, and sets up each epoch for torch's iterators."""
+"""``SafeDataLoader``: its options, and the methods that users call."""
 
-import collections
 import copy
 import inspect
 import logging
@@ -8,64 +7,37 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from multiprocessing.context import BaseContext
 from typing import Any, Generic, TypeVar
 
 import torch
 from tango.common.logging import cli_logger
 from tango.integrations.torch import DataCollator, DataLoader
-from torch.utils.data import IterableDataset, RandomSampler
+from torch.utils.data import IterableDataset
 
 from tango_safeloader.errors import InputError, SafeLoaderWarning
 from tango_safeloader.inputs import Raw, located
 from tango_safeloader.loading import resuming, step_defaults
-from tango_safeloader.loading.collate import SafeCollator, reads_columns
-from tango_safeloader.loading.columnar import Source, columnar_source
+from tango_safeloader.loading.collate import SafeCollator
 from tango_safeloader.loading.components import build_callable, build_sampler
-from tango_safeloader.loading.diagnosis import Diagnosis
-from tango_safeloader.loading.epoch import IndexedEpoch, StreamedEpoch
-from tango_safeloader.loading.fetching import Fetcher, WorkerSetup, holders
-from tango_safeloader.loading.iterators import InProcessIterator, Settings, WorkerIterator
 from tango_safeloader.loading.options import MAX_WORKERS, read_options
-from tango_safeloader.loading.order import Order
+from tango_safeloader.loading.passes import PREFETCH, Passes
 from tango_safeloader.loading.samplers import Shard, Shuffle, is_ordered, row_sampler
-from tango_safeloader.loading.seeding import Streams, Twins, derive
+from tango_safeloader.loading.seeding import derive
 from tango_safeloader.loading.wrappers import has_set_epoch, with_set_epoch
 from tango_safeloader.machine import rank_and_world_size, usable_cpus
-from tango_safeloader.storage import worker_setup
 from tango_safeloader.workers.context import SafeContext, resolve_start_method
-from tango_safeloader.workers.shared_pickle import WorkerInit
 
 Item = TypeVar("Item")
 
 logger = logging.getLogger("tango_safeloader")
 
 _TORCH_OPTIONS = inspect.signature(torch.utils.data.DataLoader).parameters
-_PREFETCH = 2
 
 # Options that came after the first release. Unless one is used, it is in none of a loader's
 # attributes, since those decide the id of a step that is given the loader.
 _LATER_OPTIONS = {"verify": None, "fast_hdf5": None, "skip_errors": 0}
-
-
-@dataclass
-class _Activity:
-    """What a loader gathers as it runs. It is left out of pickles, and so out of step ids."""
-
-    epoch: IndexedEpoch | StreamedEpoch | None = None
-    is_current: bool = False
-    """Whether a saved state should go on with ``epoch``, the latest pass."""
-    dataset_epoch: int | None = None
-    twins: Twins = field(default_factory=Twins)
-    set_up_storage: Callable[[], None] | None = None
-    """Kept because it holds the caches that serve one epoch's workers after another's."""
-    waited_seconds: float = 0
-
-    def note_wait(self, seconds: float, num_workers: int) -> None:
-        self.waited_seconds += seconds
-        step_defaults.note_wait(seconds, num_workers)
 
 
 @DataLoader.register("safeloader")
@@ -143,33 +115,33 @@ class SafeDataLoader(DataLoader, Generic[Item]):
     @property
     def skipped(self) -> list[Any]:
         """The indices that ``skip_errors`` has left out of the latest pass."""
-        return [] if self._activity.epoch is None else list(self._activity.epoch.skipped)
+        return [] if self._running.latest is None else list(self._running.latest.skipped)
 
     @property
     def waited_seconds(self) -> float:
         """The time that callers have spent waiting for this loader's batches, in all passes."""
-        return self._activity.waited_seconds
+        return self._running.waited_seconds
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch, for the samplers and the dataset too.
 
         Without this, each pass is the epoch after the last.
         """
-        self._leave_loaded_epoch(epoch := int(epoch))
-        self._epoch, self._activity.is_current = epoch, False
+        resuming.leave_loaded_epoch(self, epoch := int(epoch))
+        self._epoch, self._running.is_current = epoch, False
         samplers: Any = (self.batch_sampler, getattr(self.batch_sampler, "sampler", self.sampler))
         for part in (*filter(has_set_epoch, samplers), *with_set_epoch(self.dataset)):
             part.set_epoch(epoch)
-        self._activity.dataset_epoch = epoch
+        self._running.dataset_epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as plain data for a checkpoint. It may be called at any time."""
         if self._loaded and self._loaded["started"] and self._loaded["epoch"] == self._epoch:
             return copy.deepcopy(self._loaded)
-        activity = self._activity
-        epoch = activity.epoch if activity.is_current else None
+        passes = self._running
+        epoch = passes.latest if passes.is_current else None
         is_running = epoch is not None and not epoch.finished and epoch.number + 1 == self._epoch
-        return resuming.save(self, epoch if is_running else None, activity.dataset_epoch)
+        return resuming.save(self, epoch if is_running else None, passes.dataset_epoch)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from there, unless ``set_epoch`` then names another epoch."""
@@ -182,7 +154,7 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         if "dataset" in state:
             self.dataset.load_state_dict(state["dataset"])  # type: ignore[attr-defined]
         resuming.take_seeds(self, state)
-        self._epoch, self._activity.is_current, self._iterator = state["epoch"], False, None
+        self._epoch, self._running.is_current, self._iterator = state["epoch"], False, None
         if not state["started"]:  # Now, so that the user can still set the sampler's epoch.
             resuming.new_epoch(self, state["epoch"]).load(state, started=False)
         self._loaded = state
@@ -190,26 +162,22 @@ class SafeDataLoader(DataLoader, Generic[Item]):
     def __iter__(self) -> Any:
         start = time.perf_counter()
         try:
-            return self._begin_pass()
+            return self._running.begin(self)
         finally:
-            self._activity.note_wait(time.perf_counter() - start, self.num_workers)
+            self._running.note_wait(time.perf_counter() - start, self.num_workers)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_iterator": None}
-        state.pop("_activity", None)
+        state.pop("_running", None)
         return state
 
     def _state_of(self, iterator: Any) -> dict[str, Any]:
         """The state of that pass, even if ``set_epoch`` or another pass has come since."""
-        return resuming.save(self, iterator._epoch, self._activity.dataset_epoch)
+        return resuming.save(self, iterator._epoch, self._running.dataset_epoch)
 
     def _resume_at(self, epoch: int, position: int) -> None:
         """For a loader that has not run yet, and a checkpoint that holds no state of a loader's."""
-        if not (isinstance(self.dataset, IterableDataset) or Order(self, epoch).is_ours):
-            for earlier in range(self._epoch, epoch):  # The sampler may remember its passes.
-                collections.deque(Order(self, earlier).batches(0), 0)
-        self._epoch = epoch
-        self._loaded = resuming.at_position(self, position)
+        self._loaded = resuming.at_position(self, epoch, position)
 
     def _for_current_step(self) -> "SafeDataLoader[Item]":
         """This loader, built again with the running step's defaults if it was made outside."""
@@ -218,8 +186,8 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         loader = copy.copy(self)
         del vars(loader)["_DataLoader__initialized"]  # Or torch refuses a new sampler.
         SafeDataLoader.__init__(loader, **self._present_options())
-        loader._epoch, loader._activity.dataset_epoch = self._epoch, self._activity.dataset_epoch
-        loader._activity.twins = copy.copy(self._activity.twins)
+        loader._epoch, loader._running.dataset_epoch = self._epoch, self._running.dataset_epoch
+        loader._running.twins = copy.copy(self._running.twins)
         if self._loaded:
             resuming.take_seeds(loader, self._loaded)
         return loader
@@ -239,15 +207,15 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         changed = {
             "fast_hdf5": not self.fast_hdf5 or "fast_hdf5" in options,
             "timeout": self.timeout,
-            "prefetch_factor": self.prefetch_factor not in (None, _PREFETCH),
+            "prefetch_factor": self.prefetch_factor not in (None, PREFETCH),
             "multiprocessing_context": self.multiprocessing_context not in (None, self._context),
         }
         options |= {name: getattr(self, name) for name in changed if changed[name]}
         return options | ({"start_method": None} if changed["multiprocessing_context"] else {})
 
     @cached_property
-    def _activity(self) -> _Activity:
-        return _Activity()
+    def _running(self) -> Passes:
+        return Passes()
 
     @property
     def _epoch(self) -> int:
@@ -275,106 +243,6 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         else:
             unused = ("multiprocessing_context", "prefetch_factor", "persistent_workers", "timeout")
             options.update(dict.fromkeys(unused))
-
-    def _leave_loaded_epoch(self, next_epoch: int) -> None:
-        """If a loaded epoch is not to go on, leave the sampler as that epoch had left it."""
-        state = self._loaded
-        if state and state["started"] and state["epoch"] != next_epoch:
-            del self._loaded
-            if type(epoch := resuming.new_epoch(self, state["epoch"])) is IndexedEpoch:
-                epoch.load(state, started=True)
-                next(iter(epoch), None)
-
-    def _begin_pass(self) -> Any:
-        read_options({"num_workers": self.num_workers, "prefetch_factor": self.prefetch_factor})
-        is_indexed = not isinstance(self.dataset, IterableDataset)
-        source = columnar_source(self.dataset) if is_indexed else None
-        settings = self._next_epoch(source)
-        if not self.num_workers:
-            seeded = settings.epoch.key is not None
-            twins = self._activity.twins if seeded else None
-            fetcher = _fetcher(*self._fetcher_parts(source), twins) if is_indexed else None
-            return InProcessIterator(settings, fetcher)
-        self._add_workers(settings, source)
-        if settings.persistent_workers and isinstance(self._iterator, WorkerIterator):
-            if self._iterator.restart(settings):
-                return self._iterator
-            self._iterator.kill()
-        settings.worker_init_fn = WorkerInit(self._worker_setup(settings), self.worker_init_fn)
-        iterator = WorkerIterator(settings)
-        self._iterator = iterator if settings.persistent_workers else None
-        return iterator
-
-    def _next_epoch(self, source: Source | None) -> Settings:
-        """Move on to the next epoch, and give what torch's iterator needs for it."""
-        self._leave_loaded_epoch(number := self._epoch)
-        as_arrays = bool(source) and reads_columns(self.collate_fn) and not self.num_workers
-        epoch = resuming.new_epoch(self, number, as_arrays)
-        if (state := vars(self).pop("_loaded", None)) and state["started"]:
-            epoch.load(state, started=True)
-        self._epoch, self._activity.epoch, self._activity.is_current = number + 1, epoch, True
-        settings = Settings(loader=self, epoch=epoch, generator=epoch.generator, timeout=0)
-        settings.note_wait = self._activity.note_wait
-        if type(epoch) is IndexedEpoch:
-            settings._index_sampler = epoch
-        sampler = row_sampler(self._index_sampler)
-        if source and (
-            isinstance(sampler, RandomSampler) or (type(sampler) is Shard and sampler.shuffle)
-        ):
-            self._warn_once(source.dataset._shuffle_advice(source.rows))
-        return settings
-
-    def _add_workers(self, settings: Settings, source: Source | None) -> None:
-        settings.multiprocessing_context = context = self.multiprocessing_context or self._context
-        settings.timeout, settings.prefetch_factor = self.timeout, self.prefetch_factor or _PREFETCH
-        settings.forked = context.get_start_method() == "fork"
-        if self.persistent_workers and with_set_epoch(self.dataset):
-            settings.persistent_workers = False
-            self._warn_once(
-                "The dataset has set_epoch(), which persistent workers would never see, "
-                "so new workers are started for each epoch."
-            )
-        if type(settings.epoch) is IndexedEpoch:
-            fetcher = partial(_fetcher, *self._fetcher_parts(source), self._activity.twins)
-            settings.epoch.diagnosis = Diagnosis(fetcher, settings.forked)
-        elif self.verify:
-            self._warn_once(
-                "verify does nothing for an IterableDataset, whose batches depend on the worker."
-            )
-
-    def _worker_setup(self, settings: Settings) -> WorkerSetup:
-        activity, streamed = self._activity, type(settings.epoch) is StreamedEpoch
-        activity.set_up_storage = worker_setup.for_workers(self.fast_hdf5)
-        # A dataset that held no generator is not searched again here. Its workers still search.
-        if not streamed and activity.twins.generators != {}:
-            activity.twins.update(holders(self.dataset, self.collate_fn))
-        return WorkerSetup(
-            activity.set_up_storage,
-            self.collate_fn,
-            activity.twins.names,
-            streamed=streamed,
-            seeded=settings.epoch.key is not None,
-            skips=bool(self.skip_errors),
-            verifies=self.verify,
-            any_class=isinstance(settings.multiprocessing_context, SafeContext)
-            and not settings.forked,
-        )
-
-    def _fetcher_parts(self, source: Source | None) -> tuple[Any, ...]:
-        return self.dataset, self.collate_fn, self._auto_collation, source, bool(self.skip_errors)
-
-    def _warn_once(self, message: str | None) -> None:
-        if message and message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, SafeLoaderWarning, stacklevel=5)
-
-
-def _fetcher(
-    dataset: Any, collate_fn: Any, batched: bool, source: Any, skips: bool, twins: Twins | None
-) -> Fetcher:
-    """One for the main process. Without ``twins`` it leaves the generators alone."""
-    streams = twins and Streams(twins.update(holders(dataset, collate_fn)), twins.names)
-    return Fetcher(dataset, collate_fn, batched, source, streams, skips)
 
 
 def _take_from_step(options: dict[str, Any], step: step_defaults.StepDefaults) -> None:

@@ -1,5 +1,6 @@
 """A loader's ``state_dict``: what is in it, and whether it fits the loader that is given it."""
 
+import collections
 import copy
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,9 +9,11 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from tango_safeloader.errors import InputError
-from tango_safeloader.loading.epoch import IndexedEpoch, StreamedEpoch
+from tango_safeloader.loading.epoch import IndexedEpoch
+from tango_safeloader.loading.order import Order
 from tango_safeloader.loading.sampler_state import is_stateful
 from tango_safeloader.loading.samplers import Shard, Shuffle, row_sampler
+from tango_safeloader.loading.streamed_epoch import StreamedEpoch
 from tango_safeloader.machine import rank_and_world_size
 
 _FORMAT = "tango_safeloader 1"
@@ -42,8 +45,12 @@ def save(loader: Any, running: IndexedEpoch | StreamedEpoch | None, set_epoch: i
     return state
 
 
-def at_position(loader: Any, position: int) -> dict[str, Any]:
-    """A state that holds only a position in the loader's next epoch."""
+def at_position(loader: Any, epoch: int, position: int) -> dict[str, Any]:
+    """Move a new loader on to that epoch, and give a state that holds only the position in it."""
+    if not (isinstance(loader.dataset, IterableDataset) or Order(loader, epoch).is_ours):
+        for earlier in range(loader._epoch, epoch):  # A sampler may remember its passes.
+            collections.deque(Order(loader, earlier).batches(0), 0)
+    loader._epoch = epoch
     state = save(loader, None, None) | {"position": position, "started": True}
     return {key: state[key] for key in _HEADER}
 
@@ -70,6 +77,16 @@ def checked(loader: Any, state: Any) -> dict[str, Any]:
     if state["rank"] != (rank := rank_and_world_size()[0]):  # Lightning gives rank 0's to all.
         return copy.deepcopy(header) | {"rank": rank, "seeds": _seeds(loader)}
     return copy.deepcopy(header if changed else dict(state))
+
+
+def leave_loaded_epoch(loader: Any, next_epoch: int) -> None:
+    """If a loaded epoch is not the one to go on, leave the sampler as that epoch had left it."""
+    state = loader._loaded
+    if state and state["started"] and state["epoch"] != next_epoch:
+        del loader._loaded
+        if isinstance(epoch := new_epoch(loader, state["epoch"]), IndexedEpoch):
+            epoch.load(state, started=True)
+            next(iter(epoch), None)
 
 
 def take_seeds(loader: Any, state: Mapping[str, Any]) -> None:

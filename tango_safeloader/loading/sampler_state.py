@@ -106,8 +106,12 @@ def _copy(value: Any) -> Any:
 
 
 def _assign(attributes: dict[str, Any], name: str, value: Any) -> None:
-    if isinstance(value, dict) and isinstance(present := attributes.get(name), dict):
-        present.clear()  # In place, as it may be a defaultdict.
+    """Keeps the present object where it can, since the user's code may hold and change it too."""
+    present = attributes.get(name)
+    if isinstance(value, dict) and isinstance(present, dict):
+        present.clear()
         present.update(value)
-    else:
+    elif isinstance(value, list) and isinstance(present, list):
+        present[:] = value
+    elif type(value) is not type(present) or not np.array_equal(value, present):
         attributes[name] = value

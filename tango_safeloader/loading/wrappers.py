@@ -120,7 +120,7 @@ def _datasets_among(value: Any, depth: int = 2) -> Iterator[Any]:
 
 
 def _may_be_dataset(cls: type) -> bool:
-    if issubclass(cls, Dataset):
+    if issubclass(cls, Dataset) or (hasattr(cls, "__iter__") and hasattr(cls, "set_epoch")):
         return True
-    is_data = issubclass(cls, (Mapping, tuple)) or hasattr(cls, "__array__")
-    return hasattr(cls, "__getitem__") and not is_data and cls.__module__ != "builtins"
+    is_other = issubclass(cls, (Mapping, tuple, type)) or hasattr(cls, "__array__")
+    return hasattr(cls, "__getitem__") and not is_other and cls.__module__ != "builtins"

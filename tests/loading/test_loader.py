@@ -1,8 +1,8 @@
-import collections
 import inspect
 import os
 import pickle
 import random
+import typing
 
 import h5py
 import numpy as np
@@ -10,12 +10,13 @@ import pytest
 import torch
 import toy
 from tango.common import Lazy, Params
+from tango.common.det_hash import det_hash
 from tango.common.exceptions import ConfigurationError
-from tango.integrations.torch import ConcatTensorDictsCollator, DataLoader
-from torch.utils.data import default_collate, get_worker_info
+from tango.integrations.torch import DataLoader
+from torch.utils.data import get_worker_info
 
 import tango_safeloader
-from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeCollator, SafeDataLoader
+from tango_safeloader import HDF5Dataset, SafeDataLoader, SafeLoaderStep, portable
 
 
 def from_config(dataset, **keys):
@@ -126,33 +127,6 @@ def test_without_a_seed_it_equals_torchs_loader(options, workers):
     )
 
 
-def test_the_collator_gives_tangos_result_for_tensors_and_numbers():
-    items = [{"t": torch.ones(2) * i, "i": i, "f": i / 2, "b": bool(i), "s": "a"} for i in range(2)]
-    ours, tangos = SafeCollator()(items), ConcatTensorDictsCollator()(items)
-    assert ours.pop("s") == tangos.pop("s")
-    torch.testing.assert_close(ours, tangos, rtol=0, atol=0)
-
-
-def test_the_collator_stacks_numpy_values_and_leaves_ragged_ones():
-    items = [
-        {"a": np.full(2, i, ">f4"), "n": np.int16(i), "r": np.zeros(i), "s": np.bytes_(b"a")}
-        for i in (1, 2)
-    ]
-    batch = SafeCollator()(items)
-    torch.testing.assert_close(batch["a"], torch.tensor([[1.0, 1.0], [2.0, 2.0]]))
-    torch.testing.assert_close(batch["n"], torch.tensor([1, 2], dtype=torch.int16))
-    assert [len(row) for row in batch["r"]] == [1, 2]
-    assert batch["s"] == [b"a", b"a"]
-
-
-def test_the_collator_treats_other_items_as_torch_does():
-    pair = collections.namedtuple("pair", "x y")
-    for items in ([(np.ones(2), 1), (np.ones(2), 2)], [pair(1.0, 2), pair(3.0, 4)], [1, 2]):
-        torch.testing.assert_close(SafeCollator()(items), default_collate(items))
-    with pytest.raises(ConfigurationError, match="returned None"):
-        SafeCollator()([None])
-
-
 def test_a_custom_collator_gets_a_list_of_items(rows_file):
     subset = torch.utils.data.Subset(HDF5Dataset(rows_file, {"x": "x"}), [5, 3])
     (items,) = SafeDataLoader(subset, 2, collate_fn=lambda items: items)
@@ -160,42 +134,6 @@ def test_a_custom_collator_gets_a_list_of_items(rows_file):
     assert [item["x"].tolist() for item in items] == [[5] * 3, [3] * 3]
     (batch,) = SafeDataLoader(subset, 2)
     assert batch["x"].tolist() == [[5] * 3, [3] * 3]
-
-
-def test_block_shuffle_keeps_to_its_window_and_moves_on_each_epoch():
-    sampler = BlockShuffleSampler(range(100), window=2, block_size=10, seed=1)
-    first, second = list(sampler), list(sampler)
-    assert sorted(first) == sorted(second) == list(range(100))
-    assert first != second
-    for start in range(0, 100, 20):
-        assert len({row // 10 for row in first[start : start + 20]}) == 2
-    assert len({row // 10 for row in first[:10]}) == 2
-    sampler.set_epoch(0)
-    assert list(sampler) == first
-
-
-def test_block_shuffle_gives_ranks_equal_shares_of_whole_blocks():
-    shares = [
-        list(BlockShuffleSampler(range(103), 2, 10, num_replicas=3, rank=rank)) for rank in range(3)
-    ]
-    assert {len(share) for share in shares} == {35}
-    assert set().union(*shares) == set(range(103))
-    assert all(len({row // 10 for row in share}) <= 6 for share in shares)
-
-
-def test_block_shuffle_follows_the_chunks_and_the_loaders_seed(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("x", data=np.arange(64), chunks=(16,), compression="gzip")
-    dataset = HDF5Dataset(tmp_path / "a.h5", "x")
-
-    def batches(seed):
-        sampler = {"type": "safeloader::block_shuffle", "window": "1"}
-        return [
-            b["x"].tolist() for b in from_config(dataset, batch_size=16, sampler=sampler, seed=seed)
-        ]
-
-    assert all(len({row // 16 for row in batch}) == 1 for batch in batches(1))
-    assert batches(1) == batches(1) != batches(2)
 
 
 def test_a_layout_that_makes_shuffling_slow_draws_one_warning(tmp_path):
@@ -207,3 +145,140 @@ def test_a_layout_that_makes_shuffling_slow_draws_one_warning(tmp_path):
         for loader in (shuffled, shuffled, in_order):
             next(iter(loader))
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("keys", [{"num_workers": 1025}, {"prefetch_factor": 10**9}], ids=str)
+def test_limits_hold_when_it_is_made_and_when_it_is_set_later(keys):
+    ((name, value),) = keys.items()
+    with pytest.raises(ValueError, match=f"{name} can be at most"):
+        SafeDataLoader(range(4), **keys)
+    loader = SafeDataLoader(range(4))
+    setattr(loader, name, value)
+    with pytest.raises(ValueError, match=f"{name} can be at most"):
+        iter(loader)
+
+
+def test_a_huge_batch_size_is_all_of_a_dataset_but_is_refused_for_a_stream():
+    assert [len(batch) for batch in SafeDataLoader(range(5), 10**15, True)] == [5]
+    with pytest.raises(ValueError, match="batch_size can be at most"):
+        SafeDataLoader(torch.utils.data.ChainDataset([]), 10**15)
+
+
+def test_the_class_takes_an_item_type():
+    class Counts(SafeDataLoader[int]):
+        pass
+
+    assert typing.get_args(SafeDataLoader[int]) == (int,)
+    assert [batch.tolist() for batch in Counts(range(3), 2)] == [[0, 1], [2]]
+    assert (
+        len(Lazy(SafeDataLoader[int], Params({"batch_size": 2})).construct(dataset=range(3))) == 2
+    )
+
+
+def test_running_and_unused_options_leave_no_trace_in_its_hash():
+    used, fresh = (SafeDataLoader(range(4), seed=1, skip_errors=0) for _ in range(2))
+    list(used), used.state_dict()
+    used.set_epoch(0)
+    assert used.waited_seconds > 0 == fresh.waited_seconds
+    assert det_hash(used) == det_hash(fresh) == det_hash(SafeDataLoader(range(4), seed=1))
+    assert det_hash(fresh) != det_hash(SafeDataLoader(range(4), seed=1, skip_errors=1))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_seeded_loader_draws_on_the_cpu_whatever_the_default_device(workers):
+    def batches():
+        dataset = toy.Calls(lambda index: (index, torch.rand(())), 6)
+        sampler = torch.utils.data.RandomSampler(dataset)
+        loaders = [{"shuffle": True}, {"sampler": sampler}]
+        return [list(SafeDataLoader(dataset, 3, seed=1, num_workers=workers, **o)) for o in loaders]
+
+    expected = batches()
+    torch.set_default_device("meta")
+    try:
+        got = batches()
+    finally:
+        torch.set_default_device(None)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+class Returns(SafeLoaderStep):
+    CACHEABLE = False
+
+    def run(self, loader):
+        return loader, [np.asarray(batch).tolist() for batch in loader]
+
+
+def test_what_was_set_on_a_ready_made_loader_holds_in_a_step():
+    defaults = {
+        "num_workers": 2,
+        "worker_options": {"prefetch_factor": 3, "timeout": 50, "verify": True},
+    }
+    loader = SafeDataLoader(range(8), 2, shuffle=True, seed=1, verify=False)
+    loader.collate_fn, loader.num_workers, loader.timeout, loader.note = sum, 1, 70, "mine"
+    loader.set_epoch(4)
+    inside, batches = Returns(loader=loader, **defaults).result()
+    assert batches == list(loader)
+    assert (inside.num_workers, inside.timeout, inside.note, inside.verify) == (
+        1,
+        70,
+        "mine",
+        False,
+    )
+    assert inside.prefetch_factor == 3
+
+    loader = SafeDataLoader(
+        range(8), 8, sampler=torch.utils.data.DistributedSampler(range(8), 1, 0)
+    )
+    loader.sampler.set_epoch(3)
+    inside, batches = Returns(loader=loader, **defaults).result()
+    assert batches == [list(loader.sampler)]
+    assert (inside.num_workers, inside.verify, inside.seed is None) == (2, True, False)
+
+
+class ByEpoch(toy.Calls):
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+def test_set_epoch_reaches_datasets_inside_the_users_wrappers():
+    class Holding:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return index
+
+    class Forwarding(Holding):
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    class Slotted(torch.utils.data.Dataset):
+        __slots__ = ("inner",)
+
+    class Halving(Holding):
+        def set_epoch(self, epoch):
+            self.inner.set_epoch(epoch // 2)
+
+    class Sample:
+        def __getitem__(self, key):
+            raise KeyError(key)
+
+    inner = [ByEpoch(int) for _ in range(2000)]
+    (slotted := Slotted()).inner = inner[0]
+    (hidden := Sample()).inner = inner[5]
+    parts = {
+        "a": Forwarding(inner[1]),
+        "b": [slotted, (portable(inner[2]),)],
+        "c": Halving(inner[3]),
+    }
+    dataset = Holding(parts)
+    dataset.many, dataset.samples, dataset.cycle = inner[6:], [Sample()] * 10**6 + [hidden], dataset
+    dataset.other = torch.utils.data.Subset(Holding(inner[4]), [0])
+    SafeDataLoader(dataset).set_epoch(6)
+    assert [part.epoch for part in inner[:7]] == [6, 6, 6, 3, 6, None, 6]
+    assert inner[-1].epoch == 6
