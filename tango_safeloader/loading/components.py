@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
+from types import GenericAlias
 from typing import Any
 
 from tango.common import FromParams, Params, Registrable, RegistrableFunction
@@ -16,6 +17,16 @@ from tango.integrations.torch import Sampler
 
 from tango_safeloader.errors import InputError, did_you_mean
 from tango_safeloader.inputs import located, refuse_unknown
+from tango_safeloader.loading import field_samplers  # noqa: F401  (It registers their names.)
+
+
+class ClassAlias(GenericAlias):
+    """``Class[Item]``, which passes for a subclass, or Tango's ``Lazy`` would ignore its keys."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__bases__":
+            return (self.__origin__,)
+        return type if name == "__class__" else super().__getattribute__(name)
 
 
 def is_spec(value: Any) -> bool:

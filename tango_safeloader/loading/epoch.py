@@ -193,7 +193,10 @@ class IndexedEpoch(Epoch):
             return
         self._last = position, indices
         self._ahead.pop(position, None)
-        self._later_done.add(position)
+        if position == self.position:
+            self.position += 1
+        else:
+            self._later_done.add(position)
         while self.position in self._later_done:
             self._later_done.remove(self.position)
             self.position += 1

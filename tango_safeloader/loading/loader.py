@@ -20,7 +20,7 @@ from tango_safeloader.errors import InputError, SafeLoaderWarning
 from tango_safeloader.inputs import Raw, located
 from tango_safeloader.loading import resuming, step_defaults
 from tango_safeloader.loading.collate import SafeCollator
-from tango_safeloader.loading.components import build_callable, build_sampler
+from tango_safeloader.loading.components import ClassAlias, build_callable, build_sampler
 from tango_safeloader.loading.options import MAX_WORKERS, read_options
 from tango_safeloader.loading.passes import PREFETCH, Passes
 from tango_safeloader.loading.samplers import Shard, Shuffle, is_ordered, row_sampler
@@ -61,6 +61,8 @@ class SafeDataLoader(DataLoader, Generic[Item]):
     verify, fast_hdf5, skip_errors = False, True, 0
     _loaded: dict[str, Any] | None = None
     """What ``load_state_dict`` was given, until the next pass begins."""
+
+    __class_getitem__ = classmethod(ClassAlias)  # type: ignore[var-annotated]
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ from tango_safeloader.patches import Patch
 
 @dataclass
 class WorkerFetcher:
-    """Called in each worker just before the user's ``worker_init_fn``. It then makes the batches."""
+    """Called in each worker just before the user's ``worker_init_fn``. Then it makes batches."""
 
     set_up_storage: Callable[[], None]
     collate_fn: Any

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import toy
+from tango import Step
 from tango.common import Lazy, Params
 from tango.common.det_hash import det_hash
 from tango.common.exceptions import ConfigurationError
@@ -170,9 +171,21 @@ def test_the_class_takes_an_item_type():
 
     assert typing.get_args(SafeDataLoader[int]) == (int,)
     assert [batch.tolist() for batch in Counts(range(3), 2)] == [[0, 1], [2]]
-    assert (
-        len(Lazy(SafeDataLoader[int], Params({"batch_size": 2})).construct(dataset=range(3))) == 2
-    )
+
+
+@pytest.mark.parametrize("base", [Step, SafeLoaderStep])
+def test_a_config_reaches_an_argument_that_is_annotated_with_an_item_type(base):
+    class Lengths(base):
+        CACHEABLE = False
+
+        def run(self, lazy: Lazy[SafeDataLoader[int]], built: SafeDataLoader[int] | None = None):
+            return len(lazy.construct(dataset=range(6))), len(built)
+
+    config = {"lazy": {"batch_size": 2}, "built": {"dataset": [1, 2, 3], "batch_size": 3}}
+    Step.register("lengths", exist_ok=True)(Lengths)
+    step = Step.from_params({"type": "lengths", **config})
+    assert step.unique_id
+    assert step.result() == (3, 1)
 
 
 def test_running_and_unused_options_leave_no_trace_in_its_hash():
