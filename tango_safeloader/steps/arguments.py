@@ -1,18 +1,22 @@
-"""Finding the loaders, and the results of other steps, among a step's arguments."""
+"""The loaders, datasets and results of other steps that are among a step's arguments."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from tango.common import Params
+from tango.common import FromParams, Params, RegistrableFunction
+from tango.common.dataset_dict import DatasetDictBase
+from tango.common.from_params import create_kwargs
 from tango.common.lazy import Lazy
 from tango.integrations.torch import DataLoader
 from tango.step import Step, StepIndexer, WithUnresolvedSteps
 
+from tango_safeloader.datasets import HDF5Dataset
+from tango_safeloader.errors import InputError
 from tango_safeloader.inputs import located
-from tango_safeloader.loading import step_defaults
-from tango_safeloader.loading.components import resolve_type
+from tango_safeloader.loading import components, step_defaults
 from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.loading.seeding import derive
 from tango_safeloader.loading.step_defaults import StepDefaults
@@ -44,10 +48,22 @@ def leaves(arguments: Mapping[str, Any], into_lazy: bool = False) -> Iterator[tu
         yield from visit(name, value)
 
 
+def steps_in(value: Any) -> Iterator[Step[Any]]:
+    """The steps whose results a value is, or holds."""
+    for _, leaf in leaves({"": value}, into_lazy=True):
+        if issubclass(type(leaf), (Step, StepIndexer)):
+            yield leaf if isinstance(leaf, Step) else leaf.step
+
+
 def is_pending(value: Any) -> bool:
     """Whether a value is, or holds, the result of a step that has yet to run."""
-    found = (type(leaf) for _, leaf in leaves({"": value}, into_lazy=True))
-    return any(issubclass(cls, (Step, StepIndexer)) for cls in found)
+    return next(steps_in(value), None) is not None
+
+
+def lazy_keys(lazy: Lazy[Any]) -> dict[str, Any]:
+    """What the config says of a lazy object."""
+    params = lazy._params
+    return {"type": params} if isinstance(params, str) else dict(Params(params).as_dict(quiet=True))
 
 
 def is_lazy_loader(value: Any) -> bool:
@@ -59,11 +75,10 @@ def is_lazy_loader(value: Any) -> bool:
 
 def loader_config(lazy: Lazy[Any], safe_by_default: bool) -> tuple[Any, dict[str, Any]]:
     """The class that a lazy loader will build, and its keys other than ``type``."""
-    params = lazy._params
-    keys = {"type": params} if isinstance(params, str) else dict(Params(params).as_dict(quiet=True))
+    keys = lazy_keys(lazy)
     cls = getattr(lazy._constructor, "__origin__", lazy._constructor)
     if (choice := keys.pop("type", None)) is not None:
-        cls = resolve_type(choice, DataLoader)
+        cls = components.resolve_type(choice, DataLoader)
     elif safe_by_default and cls in (DataLoader, torch.utils.data.DataLoader):
         cls = SafeDataLoader
     return cls, keys
@@ -101,3 +116,41 @@ def bind_loaders(value: Any, path: str, step: StepDefaults) -> Any:
     if type(value) in (list, tuple) and not is_flat(value):
         return type(value)(bind_loaders(item, f"{path}[{i}]", step) for i, item in enumerate(value))
     return value
+
+
+def is_unbuilt(split: Any) -> bool:
+    """Whether a split is still as a config wrote it: ``{type: ...}``, or a reference with a key."""
+    is_inline = type(split) is dict and isinstance(split.get("type"), str)
+    return is_inline or type(split) is StepIndexer
+
+
+def with_datasets_built(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Build each split of ``dataset_dict`` that is written as ``{type: ...}``. Tango does not."""
+    splits: Any = arguments.get("dataset_dict")
+    given = getattr(splits, "splits", None) if isinstance(splits, DatasetDictBase) else None
+    if type(given) is not dict or not any(map(is_unbuilt, given.values())):
+        return arguments
+    if is_pending(list(filter(is_unbuilt, given.values()))):
+        # Tango would leave a reference with a key unresolved. The rest is built once it has run.
+        later = WithUnresolvedSteps(type(splits), splits=given, metadata=splits.metadata)
+        return {**arguments, "dataset_dict": later}
+    built = {
+        name: _build_dataset(f"dataset_dict[{name!r}]", split) if is_unbuilt(split) else split
+        for name, split in given.items()
+    }
+    return {**arguments, "dataset_dict": replace(splits, splits=built)}
+
+
+def _build_dataset(path: str, spec: dict[str, Any]) -> Any:
+    make, keys = components.resolve(path, spec, RegistrableFunction)
+    make = getattr(make, "WRAPPED_FUNC", make)
+    with located(path):
+        if isinstance(make, type) and issubclass(make, FromParams):
+            keys = create_kwargs(make.__init__, make, Params(keys))  # type: ignore[arg-type]
+        elif isinstance(make, type) and issubclass(make, HDF5Dataset) and "transform" in keys:
+            keys["transform"] = components.build_callable("transform", keys["transform"])
+        try:
+            inspect.signature(make).bind(**keys)
+        except TypeError as error:
+            raise InputError(f"{spec['type']}: {error}.") from None
+        return make(**keys)

@@ -12,11 +12,11 @@ from typing import Any, ClassVar, TypeVar
 
 from tango.common import logging as tango_logging
 from tango.common.from_params import infer_constructor_params, infer_method_params
-from tango.step import FunctionalStep, Step, StepIndexer
+from tango.step import FunctionalStep, Step
 
 from tango_safeloader.errors import SafeLoaderError
 from tango_safeloader.inputs import located, refuse_unknown
-from tango_safeloader.steps.arguments import leaves
+from tango_safeloader.steps.arguments import steps_in
 
 T = TypeVar("T")
 
@@ -84,9 +84,7 @@ class CheckedStep(Step[T]):
     def _ordered_dependencies(self) -> Iterator[Step[Any]]:
         # Tango's version looks into every iterable argument, and so reads a whole IterableDataset.
         yield from self.extra_dependencies
-        for _, value in leaves(self.kwargs, into_lazy=True):
-            if issubclass(type(value), (Step, StepIndexer)):
-                yield value if isinstance(value, Step) else value.step
+        yield from steps_in(self.kwargs)
 
 
 def run_function(cls: Any) -> Callable[..., Any]:

@@ -3,11 +3,12 @@
 import functools
 import inspect
 import numbers
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from tango.format import Format
 from tango.integrations.torch import TorchFormat
@@ -27,14 +28,20 @@ from tango_safeloader.loading.step_defaults import StepDefaults, apply_defaults
 from tango_safeloader.patches import Patch
 from tango_safeloader.pickling.checker import refusals
 from tango_safeloader.pickling.dry_run import DryRun
+from tango_safeloader.pickling.modules import Imports
 from tango_safeloader.steps.arguments import bind_loaders
 from tango_safeloader.steps.base import CheckedStep, run_parameters, with_defaults
 from tango_safeloader.steps.validation import DEFAULT, StepKeys, plan_step
+from tango_safeloader.steps.waiting import log_waiting
 from tango_safeloader.workers.context import SafeContext
 
 T = TypeVar("T")
 
 DEFAULT_SEED = 42
+_END = object()
+
+_Count: TypeAlias = Raw[int | str | None]
+_Options: TypeAlias = Raw[dict[str, Any] | None]
 
 checking_only: ContextVar[bool] = ContextVar("checking_only", default=False)
 """Set by ``tango-safeloader check``, which reports on steps and does not run them."""
@@ -47,14 +54,11 @@ class SafeLoaderStep(CheckedStep[T]):
     which is part of the step's id:
 
     :param num_workers: The count for each of the step's safe loaders that names none.
-    :param worker_options: Likewise ``start_method``, ``prefetch_factor``, ``pin_memory`` and
-        ``timeout``.
+    :param worker_options: Likewise ``start_method``, ``prefetch_factor``, ``pin_memory``,
+        ``timeout``, ``verify`` and ``fast_hdf5``.
     """
 
-    _OPTIONAL_KEYS = {
-        "num_workers": Raw[int | str | None],
-        "worker_options": Raw[dict[str, Any] | None],
-    }
+    _OPTIONAL_KEYS = {"num_workers": _Count, "worker_options": _Options}
     _given_keys: dict[str, Any]
     _defaults: StepDefaults | None = None
 
@@ -69,7 +73,12 @@ class SafeLoaderStep(CheckedStep[T]):
     def _step_keys(self, kwargs: Mapping[str, Any]) -> StepKeys:
         return StepKeys.read(self._given_keys, with_defaults(type(self), kwargs))
 
+    def _normalised_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Adjust the arguments: when the config is read, and again once other steps have run."""
+        return arguments
+
     def _validate(self, name: str, kwargs: dict[str, Any]) -> None:
+        kwargs.update(self._normalised_arguments(kwargs))
         ours = kwargs.keys() & self._OPTIONAL_KEYS.keys() - run_parameters(type(self)).keys()
         self._given_keys = {key: kwargs.pop(key) for key in sorted(ours)}
         keys = self._step_keys(kwargs)
@@ -77,17 +86,18 @@ class SafeLoaderStep(CheckedStep[T]):
             return
         plan = plan_step(with_defaults(type(self), kwargs), keys)
         methods = {each.start_method for each in plan.loaders + plan.implied if each.num_workers}
+        if plan.ranks > 1:
+            Imports.starting_with()  # Reads the project's files for the ranks, before any edit.
         if not (plan.sent or methods or (keys.source == DEFAULT and not plan.loaders)):
             return  # The config says that nothing will go to another process.
+        for method in filter(None, methods) if plan.ranks == 1 else ():  # Ranks start their own.
+            SafeContext(method).warm_up(*plan.objects.values())
         certain, possible = plan.problems(plan.reports())
         if certain:
             raise UnpicklableError.listing(certain, name)
         if possible and "fork" not in methods:
             message = f'step "{name}" has arguments that could not be sent to another process:'
             warnings.warn(f"{message}\n{format_problems(possible)}", SafeLoaderWarning, 2)
-        if plan.ranks == 1:  # Each rank starts a server of its own.
-            for method in filter(None, methods):
-                SafeContext(method).warm_up()
 
     def _to_params(self) -> dict[str, Any]:
         """For ``-j``, Tango makes a config from ``kwargs``, which our keys were taken out of."""
@@ -108,27 +118,31 @@ class SafeLoaderStep(CheckedStep[T]):
     def _run_safely(self, run: Callable[..., Any], /, **kwargs: Any) -> Any:
         defaults = self._defaults = self._defaults_for(kwargs)
         kwargs = {name: bind_loaders(value, name, defaults) for name, value in kwargs.items()}
+        started = time.perf_counter()
         with running(defaults):
-            result = run(**kwargs)
+            result = run(**self._normalised_arguments(kwargs))
+        seconds = time.perf_counter() - started
         # Tango's cache reads any iterator to its end, except in torch's format.
         drained = self.cache_results and not isinstance(self.format, TorchFormat)
         if inspect.isgenerator(result) or (drained and issubclass(type(result), Iterator)):
             if hasattr(type(result), "write"):  # A file is an iterator too, and may be a writer.
                 self._cacheable(result)
-            return self._continue_safely(result, defaults)
+            return self._continue_safely(result, defaults, seconds)
+        log_waiting(defaults, seconds)
         return self._cacheable(result)
 
-    def _continue_safely(self, items: Any, defaults: StepDefaults) -> Iterator[Any]:
+    def _continue_safely(self, items: Any, defaults: StepDefaults, seconds: float) -> Iterator[Any]:
         """A generator's body runs after ``run()`` has returned, perhaps within another step."""
         try:
             while True:
-                self._defaults = defaults
+                self._defaults, started = defaults, time.perf_counter()
                 with running(defaults):
-                    try:
-                        item = next(items)
-                    except StopIteration:
-                        return
+                    item = next(items, _END)
+                seconds += time.perf_counter() - started
+                if item is _END:
+                    break
                 yield self._cacheable(item)
+            log_waiting(defaults, seconds)
         finally:
             if inspect.isgenerator(items):
                 items.close()
@@ -149,8 +163,7 @@ class SafeLoaderStep(CheckedStep[T]):
             dry_run = DryRun(result)
             for cls in {type(place.obj) for place in dry_run.places}:
                 enable_subclass(cls)
-            writers = refusals(dry_run, "result", OpenForWriting)
-            if writers := [problem for problem in writers if "__globals__" not in problem.path]:
+            if writers := refusals(dry_run, "result", OpenForWriting):
                 raise UnpicklableError.listing(writers, self.name, "cache {} in its result")
         return result
 

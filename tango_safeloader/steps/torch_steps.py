@@ -1,16 +1,23 @@
-"""Tango's own training and evaluation steps, with the mixin."""
+"""``safeloader::train`` and ``safeloader::eval``."""
 
-import random
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from tango.common.dataset_dict import DatasetDictBase
 from tango.common.lazy import Lazy
-from tango.integrations.torch import Model, TorchEvalStep, TorchTrainStep, TrainCallback
+from tango.common.tqdm import Tqdm
+from tango.integrations.torch import DataLoader, EvalCallback, Model, TorchEvalStep, TorchTrainStep
+from tango.integrations.torch.util import move_to_device, resolve_device, set_seed_all
 from tango.step import Step
 
-from tango_safeloader.loading.loader import SafeDataLoader
+from tango_safeloader.errors import InputError
+from tango_safeloader.inputs import refuse_unknown
+from tango_safeloader.steps.arguments import with_datasets_built
+from tango_safeloader.steps.batches import counted_batches
 from tango_safeloader.steps.mixin import SafeLoaderStep
+from tango_safeloader.steps.resuming import EPOCHS_PATCH, ExactResume
 from tango_safeloader.workers.shared_pickle import RankArgument
 
 _FOR_RANKS = ("dataset_dict", "train_dataloader", "validation_dataloader")
@@ -18,51 +25,98 @@ _FOR_RANKS = ("dataset_dict", "train_dataloader", "validation_dataloader")
 
 @Step.register("safeloader::train")
 class SafeTrainStep(SafeLoaderStep[Model], TorchTrainStep):
-    """``torch::train``, whose result and id do not depend on the step's ``num_workers``."""
+    """``torch::train``, which resumes at once and exactly, whatever the step's ``num_workers``."""
+
+    _normalised_arguments = staticmethod(with_datasets_built)
 
     def _train(self, *args: Any, **kwargs: Any) -> Model:
-        kwargs["callbacks"] = [*(kwargs.get("callbacks") or ()), Lazy(_ExactResume)]
+        kwargs["callbacks"] = [*(kwargs.get("callbacks") or ()), Lazy(ExactResume)]
         if len(kwargs.get("devices") or ()) > 1:
-            kwargs |= {name: RankArgument(name, kwargs[name], self.name) for name in _FOR_RANKS}
-        return super()._train(*args, **kwargs)
+            kwargs |= RankArgument.each({name: kwargs[name] for name in _FOR_RANKS}, self.name)
+        with EPOCHS_PATCH:
+            return super()._train(*args, **kwargs)
 
 
 @Step.register("safeloader::eval")
 class SafeEvalStep(SafeLoaderStep[dict[str, float]], TorchEvalStep):
-    """``torch::eval``, whose result and id do not depend on the step's ``num_workers``."""
+    """``torch::eval``, whose metrics are means over samples, whatever the batch size."""
+
+    VERSION = "002"  # Before, it gave the mean of the batches' means.
+
+    _normalised_arguments = staticmethod(with_datasets_built)
+
+    def run(  # type: ignore[override]
+        self,
+        model: Model,
+        dataset_dict: DatasetDictBase,  # type: ignore[type-arg]
+        dataloader: Lazy[DataLoader],
+        test_split: str = "test",
+        seed: int = 42,
+        eval_steps: int | None = None,
+        log_every: int = 1,
+        metric_names: Sequence[str] = ("loss",),
+        auto_aggregate_metrics: bool = True,
+        callbacks: list[Lazy[EvalCallback]] | None = None,
+    ) -> dict[str, float]:
+        """The keys are ``torch::eval``'s. Each batch's metrics count by its number of samples."""
+        set_seed_all(seed)
+        refuse_unknown([test_split], dataset_dict, "split")
+        device = resolve_device()
+        model = model.eval().to(device)
+        loader = dataloader.construct(dataset=dataset_dict[test_split])
+        steps = eval_batches(loader, eval_steps)
+        where = {"workspace": self.workspace, "step_id": self.unique_id, "work_dir": self.work_dir}
+        hooks = [
+            callback.construct(**where, model=model, dataset_dict=dataset_dict, dataloader=loader)
+            for callback in callbacks or ()
+        ]
+        for hook in hooks:
+            hook.pre_eval_loop()
+        sums: dict[str, Any] = dict.fromkeys(metric_names, 0.0)
+        metrics: dict[str, Any] = {}
+        samples = 0
+        batches = itertools.islice(counted_batches(loader), steps)
+        with Tqdm.tqdm(batches, desc="Evaluating", total=steps) as bar:
+            for step, (batch, count) in enumerate(bar):
+                for hook in hooks:
+                    hook.pre_batch(step, batch)
+                with torch.inference_mode():
+                    outputs = model(**move_to_device(batch, device))
+                for hook in hooks:
+                    hook.post_batch(step, outputs)
+                samples += count
+                for name in sums:
+                    value = _metric(outputs, name)
+                    if not auto_aggregate_metrics:
+                        metrics[name] = value
+                    elif count:  # The mean of no samples is NaN.
+                        sums[name] += float(value) * count
+                        metrics[name] = sums[name] / samples
+                if step % log_every == 0 or step == steps - 1:
+                    bar.set_postfix(metrics)
+                del batch, outputs  # Or they would stay in memory beside the next ones.
+        for hook in hooks:
+            hook.post_eval_loop(metrics)
+        return metrics
 
 
-class _ExactResume(TrainCallback):
-    """Adds to a checkpoint what Tango leaves out: dropout's stream, and the validation epoch."""
+def eval_batches(loader: Any, eval_steps: int | None) -> int:
+    """The most batches that an evaluation reads."""
+    try:
+        return len(loader) if eval_steps is None else min(len(loader), eval_steps)
+    except TypeError:
+        if eval_steps is None:
+            raise InputError("a dataset with no length needs eval_steps.") from None
+        return eval_steps
 
-    _state: dict[str, Any] | None = None
 
-    def state_dict(self) -> dict[str, Any]:
-        name, key, *rest = np.random.get_state()
-        state: dict[str, Any] = {
-            "random": random.getstate(),
-            "numpy": (name, key.tolist(), *rest),  # type: ignore[attr-defined]
-            "torch": torch.get_rng_state(),
-        }
-        device = self.train_config.worker_local_default_device
-        if device.type == "cuda":
-            state["cuda"] = torch.cuda.get_rng_state(device)
-        if isinstance(self.validation_dataloader, SafeDataLoader):
-            state["validation_epoch"] = self.validation_dataloader._epoch
-        return state
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state = state_dict
-
-    def pre_train_loop(self) -> None:
-        # The streams are restored only now, as Tango has just read through the batches done.
-        if (state := self._state) is None:
-            return
-        random.setstate(state["random"])
-        np.random.set_state(state["numpy"])
-        torch.set_rng_state(state["torch"])
-        device = self.train_config.worker_local_default_device
-        if device.type == "cuda" and "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], device)
-        if isinstance(self.validation_dataloader, SafeDataLoader):
-            self.validation_dataloader._epoch = state["validation_epoch"]
+def _metric(outputs: Any, name: str) -> Any:
+    if isinstance(outputs, Mapping):
+        refuse_unknown([name], outputs, "metric")
+    value = outputs[name]
+    if isinstance(value, torch.Tensor) and value.numel() != 1:
+        raise InputError(
+            f"the metric {name!r} has the shape {tuple(value.shape)}. "
+            "The model must give one number: the mean over the batch's samples."
+        )
+    return value.item() if isinstance(value, torch.Tensor) else value

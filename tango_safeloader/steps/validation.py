@@ -20,12 +20,13 @@ from tango_safeloader.loading.options import KEYS, WORKER_OPTIONS, read_options,
 from tango_safeloader.pickling.checker import Report, class_of, report_on
 from tango_safeloader.pickling.dry_run import DryRun, StockDryRun
 from tango_safeloader.pickling.paths import ATOMS
+from tango_safeloader.pickling.problems import Cures
 from tango_safeloader.steps.arguments import is_lazy_loader, is_pending, leaves, loader_config
 
 DEFAULT = "the default"
 _VARIABLE = "TANGO_SAFELOADER_NUM_WORKERS"
 _SENT_BY_NAME = ("dataset", "collat", "worker_init")
-_SAFE_ONLY = ("start_method", "seed")
+_SAFE_ONLY = ("start_method", "seed", "verify", "fast_hdf5", "skip_errors")
 _COMPONENTS = {
     "sampler": Sampler,
     "batch_sampler": Sampler,
@@ -84,13 +85,14 @@ class Plan:
     """The paths of the objects that are sure to be pickled."""
 
     def datasets(self) -> dict[str, Any]:
-        return {path: obj for path, obj in self.objects.items() if _is_dataset(obj)}
+        return {path: obj for path, obj in self.objects.items() if is_dataset(obj)}
 
     def reports(self) -> dict[str, Report]:
         with_workers = [loader for loader in self.loaders if loader.num_workers]
         ours = any(loader.start_method for loader in with_workers or self.loaders or self.implied)
         dry_run = DryRun if ours else StockDryRun
-        return {path: report_on(dry_run(obj), path) for path, obj in self.objects.items()}
+        cures = Cures.LAZY if self.ranks > 1 else Cures.LAZY_OR_FORK  # Ranks are never forked.
+        return {path: report_on(dry_run(obj), path, cures) for path, obj in self.objects.items()}
 
     def problems(self, reports: Mapping[str, Report]) -> tuple[list[Problem], list[Problem]]:
         """The problems that will stop the step, and those that only might."""
@@ -120,6 +122,13 @@ def plan_step(arguments: Mapping[str, Any], keys: StepKeys | None) -> Plan:
     return plan
 
 
+def split_names(arguments: Mapping[str, Any]) -> list[str]:
+    """The splits that keys such as ``train_split`` name, the training split first."""
+    keys = sorted(arguments, key=lambda key: key != "train_split")
+    given = (arguments[key] for key in keys if key == "split" or key.endswith("_split"))
+    return [name for name in given if isinstance(name, str)]
+
+
 def _add_lazy_loader(plan: Plan, path: str, lazy: Lazy[Any], keys: StepKeys | None) -> None:
     cls, given = loader_config(lazy, safe_by_default=keys is not None)
     is_safe = isinstance(cls, type) and issubclass(cls, SafeDataLoader)
@@ -132,7 +141,7 @@ def _add_lazy_loader(plan: Plan, path: str, lazy: Lazy[Any], keys: StepKeys | No
         options = read_options(known)
         for name, registry in _COMPONENTS.items():
             if components.is_spec(known.get(name)):
-                components.resolve(name, known[name], registry)
+                components.check_arguments(name, known[name], registry)
     if cls is DataLoader:
         _try_stock_loader(known)
     loader = _plan_loader(path, is_safe, options, keys)
@@ -187,7 +196,7 @@ def _plan_loader(
 def _data_in(name: str, value: Any, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """What in one argument may go to a worker, going by its type or the argument's name."""
     if issubclass(type(value), DatasetDictBase):
-        named = {v for k, v in arguments.items() if k.endswith("_split") and isinstance(v, str)}
+        named = split_names(arguments)
         for split in value:
             if split in named or not named:
                 yield f"{name}[{split!r}]", value[split]
@@ -201,13 +210,13 @@ def _data_in(name: str, value: Any, arguments: Mapping[str, Any]) -> Iterator[tu
             yield path, leaf
 
 
-def _is_dataset(obj: Any) -> bool:
+def is_dataset(obj: Any) -> bool:
     return issubclass(class_of(obj), Dataset) or hasattr(class_of(obj), "__getitem__")
 
 
 def _is_sent(path: str, obj: Any, plan: Plan, keys: StepKeys | None) -> bool:
     cls = class_of(obj)
-    if issubclass(cls, torch.utils.data.Sampler) or not (_is_dataset(obj) or callable(obj)):
+    if issubclass(cls, torch.utils.data.Sampler) or not (is_dataset(obj) or callable(obj)):
         return False  # Samplers run in the parent.
     owners = [loader for loader in plan.loaders if path.startswith(f"{loader.path}.")]
     if plan.ranks > 1 and keys is not None:
