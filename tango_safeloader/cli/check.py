@@ -3,21 +3,26 @@
 import json
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, is_dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import click
-import numpy as np
-import torch
 from torch.utils.data import IterableDataset
 
-from tango_safeloader.cli.common import config_options, read_steps, users_output_aside
-from tango_safeloader.errors import Problem, SafeLoaderError, explain, format_problems
+from tango_safeloader.cli.common import (
+    config_options,
+    errors_reported,
+    load_config,
+    users_output_aside,
+)
+from tango_safeloader.errors import Problem, SafeLoaderError, explain, format_problems, printable
 from tango_safeloader.loading.loader import SafeDataLoader
+from tango_safeloader.loading.verify import difference
 from tango_safeloader.machine import usable_cpus
 from tango_safeloader.pickling.checker import FORK_HAZARD, Handle, format_handles
-from tango_safeloader.steps.graph import ConfigStep
+from tango_safeloader.steps.graph import Config, ConfigStep, Results, open_workspace, skip_hashing
+from tango_safeloader.steps.trial import try_step
 from tango_safeloader.steps.validation import LoaderPlan, plan_step
 
 _TIMEOUT = 120
@@ -41,34 +46,50 @@ class Finding:
 @click.argument("config", type=click.Path(exists=True, dir_okay=False))
 @config_options
 @click.option("--workers", is_flag=True, help="Start a real worker for each dataset.")
-def check(config: str, as_json: bool, workers: bool, **options: Any) -> None:
+def check(config: str, as_json: bool, workers: bool, workspace: str | None, **options: Any) -> None:
     """Show each step's loaders, handles and problems. Exits with 1 if there is a problem."""
     try:
-        with users_output_aside():
-            findings = [_examine(step, workers) for step in read_steps(config, **options)]
+        with users_output_aside(), errors_reported():
+            loaded = load_config(config, **options)
+            results = Results(open_workspace(workspace, loaded.settings) if workspace else None)
+            if results.workspace is None:
+                skip_hashing(loaded)
+            findings = [_examine(step, results, workers) for step in loaded.steps]
     except click.ClickException as error:
         if as_json:
             click.echo(json.dumps({"ok": False, "error": error.message, "steps": []}))
         raise
     failed = [finding.name for finding in findings if not finding.ok]
+    notes = list(_notes(loaded, findings, workers))
     if as_json:
-        click.echo(json.dumps({"ok": not failed, "steps": list(map(asdict, findings))}, indent=2))
+        report = {"ok": not failed, "steps": list(map(asdict, findings)), "notes": notes}
+        click.echo(json.dumps(report, indent=2))
     else:
         click.echo("\n".join(line for finding in findings for line in _lines(finding)))
-        if workers and not any(finding.workers for finding in findings):
-            click.echo("No worker was started: no dataset that can be sent exists before the run.")
-        if later := [finding.name for finding in findings if finding.run_time]:
-            click.echo(f"Only a run can finish checking: {', '.join(later)}")
-        click.echo(f"Problems in: {', '.join(failed)}" if failed else "No problems found.")
+        for line in (
+            *notes,
+            f"Problems in: {', '.join(failed)}" if failed else "No problems found.",
+        ):
+            click.echo(printable(line, one_line=True))
     sys.exit(1 if failed else 0)
 
 
-def _examine(step: ConfigStep, start_workers: bool) -> Finding:
+def _notes(config: Config, findings: list[Finding], workers: bool) -> Iterator[str]:
+    if not config.packages and any("safeloader::" in finding.type for finding in findings):
+        yield "Give `tango run` the option -i tango_safeloader, which this command does not need."
+    if workers and not any(finding.workers for finding in findings):
+        yield "No worker was started: no dataset that can be sent exists before the run."
+    if later := [finding.name for finding in findings if finding.run_time]:
+        yield f"Only a run can finish checking: {', '.join(later)}"
+
+
+def _examine(step: ConfigStep, results: Results, start_workers: bool) -> Finding:
     finding = Finding(step.name, step.type)
     try:
         if step.error is not None:
             raise SafeLoaderError(step.error)
-        plan = plan_step(step.arguments, step.keys)
+        arguments = step.arguments(results)
+        plan = plan_step(arguments, step.keys)
     except Exception as error:
         finding.ok, finding.errors = False, [explain(error)]
         return finding
@@ -84,13 +105,19 @@ def _examine(step: ConfigStep, start_workers: bool) -> Finding:
             finding.ok &= well
     if plan.implied and not plan.loaders:
         finding.run_time.append("any dataset that run() makes")
-    finding.ok &= not finding.problems
+    if not finding.problems:
+        try:
+            try_step(step.step, arguments)
+        except Exception as error:
+            finding.errors.append(explain(error))
+    finding.ok &= not (finding.problems or finding.errors)
     return finding
 
 
 def _lines(finding: Finding) -> Iterator[str]:
     mark = click.style("ok", fg="green") if finding.ok else click.style("PROBLEM", fg="red")
-    yield f"{click.style(finding.name, bold=True)} ({finding.type}): {mark}"
+    name, kind = (printable(text, one_line=True) for text in (finding.name, finding.type))
+    yield f"{click.style(name, bold=True)} ({kind}): {mark}"
     sections = {
         "Loaders": "\n".join(map(_describe, finding.loaders)),
         "Reopened in each worker": format_handles(finding.handles),
@@ -102,7 +129,7 @@ def _lines(finding: Finding) -> Iterator[str]:
     }
     for title, text in sections.items():
         if text:
-            yield textwrap.indent(f"{title}:\n{text}", "  ")
+            yield textwrap.indent(f"{title}:\n{printable(text)}", "  ")
 
 
 def _describe(loader: LoaderPlan) -> str:
@@ -126,28 +153,8 @@ def _probe(dataset: Any) -> tuple[bool, str]:
             if not workers and isinstance(error, KeyError) and error.args == (0,):
                 return True, "It was not tried, as 0 is not one of its keys."
             return False, f"Reading its first item in {where} fails: {error}"
-    if _same(*items):
+    if (found := difference(*items)) is None:
         return True, "A safe loader's worker gives a first item that equals the main process's."
     if streams:
         return True, "A worker's first item differs, as an IterableDataset's may."
-    return False, "A worker's first item differs from the main process's."
-
-
-def _same(a: Any, b: Any, depth: int = 0) -> bool:
-    if a.__class__ is not b.__class__ and not isinstance(a, np.ndarray):
-        return False
-    if isinstance(a, torch.Tensor):
-        return a.shape == b.shape and torch.allclose(a.to_dense(), b.to_dense(), 1e-5, 0, True)
-    if isinstance(a, (np.ndarray, np.generic, float)):
-        a, b = np.asarray(a), np.asarray(b)
-        if a.dtype == object:
-            return _same(a.tolist(), b.tolist(), depth + 1)
-        return np.array_equal(a, b, equal_nan=a.dtype.kind in "fc")
-    if isinstance(a, Mapping):
-        return a.keys() == b.keys() and all(_same(a[key], b[key], depth + 1) for key in a)
-    if isinstance(a, (list, tuple)):
-        return len(a) == len(b) and all(_same(x, y, depth + 1) for x, y in zip(a, b, strict=True))
-    if type(a).__eq__ is object.__eq__ or is_dataclass(a):
-        a, b = getattr(a, "__dict__", {}), getattr(b, "__dict__", {})
-        return depth > 20 or _same(a, b, depth + 1)
-    return bool(np.all(a == b))
+    return False, f"A worker's first item differs from the main process's: {found}"

@@ -2,20 +2,28 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import click
+from tango.common.exceptions import ConfigurationError
 
-from tango_safeloader.errors import explain
-from tango_safeloader.steps.graph import ConfigStep, read_config
+from tango_safeloader.errors import explain, printable
+from tango_safeloader.steps.graph import Config, read_config
 
 
 def config_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the options with which ``tango run`` reads a config, and ``--json``."""
     for option in (
         click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts."),
+        click.option(
+            "--settings",
+            type=click.Path(exists=True, dir_okay=False),
+            help="Tango's settings file. Default: the tango.yml that tango would find.",
+        ),
+        click.option("-w", "--workspace", help="A workspace that holds results of earlier steps."),
         click.option(
             "-D",
             "--ext-var",
@@ -35,11 +43,24 @@ def config_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def read_steps(path: str, **options: Any) -> list[ConfigStep]:
+def load_config(path: str, **options: Any) -> Config:
     try:
-        return list(read_config(os.path.abspath(path), **options))
+        return read_config(os.path.abspath(path), **options)
     except Exception as error:
-        raise click.ClickException(f"Cannot read {path}: {explain(error)}") from None
+        raise click.ClickException(printable(f"Cannot read {path}: {explain(error)}")) from None
+
+
+@contextmanager
+def errors_reported() -> Iterator[None]:
+    """End the command with a message. An error from users' own code keeps its traceback."""
+    try:
+        yield
+    except click.ClickException:
+        raise
+    except Exception as error:
+        complete = isinstance(error, (ConfigurationError, OSError))
+        text = str(error) if complete else traceback.format_exc().rstrip()
+        raise click.ClickException(printable(text)) from None
 
 
 @contextmanager

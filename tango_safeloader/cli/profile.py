@@ -1,28 +1,30 @@
 """``tango-safeloader profile``."""
 
-import collections
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import click
-import h5py
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
+from tango.common.params import parse_overrides
+from torch.utils.data import IterableDataset
 
-from tango_safeloader.cli.common import config_options, read_steps, users_output_aside
-from tango_safeloader.cli.measure import Measurement, measure
-from tango_safeloader.datasets import HDF5Dataset
-from tango_safeloader.datasets.paths import expand_paths
-from tango_safeloader.errors import InputError, SafeLoaderError
+from tango_safeloader.cli import subjects
+from tango_safeloader.cli.common import (
+    config_options,
+    errors_reported,
+    load_config,
+    users_output_aside,
+)
+from tango_safeloader.cli.measure import Measurement, measure, seconds_per_sample
+from tango_safeloader.errors import InputError, printable
 from tango_safeloader.inputs import integer
 from tango_safeloader.machine import usable_cpus
-from tango_safeloader.steps.arguments import is_lazy_loader, is_pending, leaves, loader_config
-from tango_safeloader.steps.graph import ConfigStep
-from tango_safeloader.steps.validation import plan_step
+from tango_safeloader.steps.graph import Results, open_workspace, skip_hashing
 
 _CONFIG_ENDINGS = (".jsonnet", ".json", ".yml", ".yaml")
 _CLOSE_ENOUGH = 0.9  # The fewest workers that reach this share of the best speed are recommended.
@@ -36,8 +38,12 @@ _BAR_WIDTH = 24
     "--field",
     "fields",
     multiple=True,
-    help="A dataset to read from the file. Default: the largest, and all as long as it.",
+    help="A dataset's name, or a field as an object. Default: the largest, and all as long as it.",
 )
+@click.option("--groups", multiple=True, help="A glob of the file's groups, as in 'data/demo_*'.")
+@click.option("--window", help="The rows in one sample, or 'all'.")
+@click.option("--stride", help="The rows from one sample to the next.")
+@click.option("--crop", help="A random crop's shape, as in 64,64,64. Or a crop as an object.")
 @click.option("-s", "--step", help="The step whose loader to try. Default: the first with one.")
 @click.option("-b", "--batch-size", type=click.IntRange(1), help="Default: the config's, or 64.")
 @click.option("--workers", help="The counts to try, as in 0,2,4. Default: 0 up to the CPUs.")
@@ -50,44 +56,61 @@ _BAR_WIDTH = 24
 )
 @config_options
 def profile(
-    source: str,
-    fields: Sequence[str],
-    step: str | None,
-    batch_size: int | None,
-    workers: str | None,
-    seconds: float,
-    as_json: bool,
-    **config: Any,
+    batch_size: int | None, workers: str | None, seconds: float, as_json: bool, **given: Any
 ) -> None:
-    """Try worker counts on SOURCE: an HDF5 file, a quoted glob of them, or a config."""
-    try:
-        with users_output_aside():
-            counts = _counts(workers)
-            if source.lower().endswith(_CONFIG_ENDINGS):
-                title, options = _from_config(read_steps(source, **config), step)
-            elif step is not None:
-                raise InputError("--step needs a config, not a data file.")
-            else:
-                dataset = HDF5Dataset(source, list(fields) or _main_fields(expand_paths(source)[0]))
-                title = repr(dataset)
-                options = {"dataset": dataset, "batch_size": 64, "shuffle": True}
-            options |= {"batch_size": batch_size} if batch_size else {}
-            results = _run(options, counts, seconds)
-    except (SafeLoaderError, OSError, ValueError) as error:
-        raise click.ClickException(str(error)) from None
+    """Time the loading of SOURCE: an HDF5 file, a quoted glob of them, or a config."""
+    with users_output_aside(), errors_reported():
+        counts = _counts(workers)
+        title, options = _subject(**given)
+        if batch_size:
+            options["batch_size"] = batch_size
+        if isinstance(options["dataset"], IterableDataset):
+            options.pop("shuffle", None)
+        results, costs = _run(options, counts, seconds)
     fastest = max(result.samples_per_second for result in results)
     best = next(r for r in results if r.samples_per_second >= _CLOSE_ENOUGH * fastest)
     if as_json:
-        report = {"source": title, "results": list(map(asdict, results))}
-        click.echo(json.dumps({**report, "recommended": best.num_workers}, indent=2))
+        report: dict[str, Any] = {"source": title, "results": list(map(asdict, results))}
+        report |= {"seconds_per_sample": costs, "recommended": best.num_workers}
+        click.echo(json.dumps(report, indent=2))
         return
-    click.echo(title)
-    Console().print(_table(results, fastest))
+    click.echo(printable(title, one_line=True))
+    Console().print(_costs_table(costs), _speeds_table(results, fastest))
     click.echo(f"Recommended: num_workers: {best.num_workers}")
     if not best.num_workers:
         click.echo(
             "This times loading alone. If a GPU waits for batches, 1 worker loads while it trains."
         )
+
+
+def _subject(
+    source: str, fields: Sequence[str], step: str | None, workspace: str | None, **given: Any
+) -> subjects.Subject:
+    layout = {key: v for key in ("groups", "window", "stride", "crop") if (v := given.pop(key))}
+    if not source.lower().endswith(_CONFIG_ENDINGS):
+        if step or workspace:
+            raise InputError("--step and --workspace need a config, not a data file.")
+        if crop := layout.get("crop"):
+            random_crop = {"shape": crop.split(","), "at": "random"}
+            layout["crop"] = _object("--crop", crop) or random_crop
+        return subjects.from_file(source, [_object("--field", f) or f for f in fields], layout)
+    if layout:
+        raise InputError(f"--{next(iter(layout))} is for a data file. A config has its own layout.")
+    config = load_config(source, **given)
+    results = Results(open_workspace(workspace, config.settings), runs_uncached=True)
+    if results.workspace is None:
+        skip_hashing(config)
+    return subjects.from_config(config, results, step)
+
+
+def _object(option: str, text: str) -> dict[str, Any] | None:
+    """An option's value, if it is written as a config's object is."""
+    if not text.lstrip().startswith("{"):
+        return None
+    try:
+        return parse_overrides(text)
+    except RuntimeError as error:
+        raise InputError(f"{option} {text} is not valid jsonnet: {error}") from None
 
 
 def _counts(given: str | None) -> list[int]:
@@ -97,69 +120,50 @@ def _counts(given: str | None) -> list[int]:
     return sorted({0, cpus, *(2**power for power in range(cpus.bit_length()))})
 
 
-def _run(options: dict[str, Any], counts: list[int], seconds: float) -> list[Measurement]:
-    console = Console(stderr=True)
-    try:
+def _run(
+    options: dict[str, Any], counts: list[int], seconds: float
+) -> tuple[list[Measurement], dict[str, float]]:
+    with Progress(console=Console(stderr=True), refresh_per_second=2) as progress:
+        task = progress.add_task("Warming up", total=len(counts) + 2)
         # Or the first count would pay for the fork server's imports and for cold caches.
-        with console.status("Warming up"):
-            measure(options, min(counts[-1], 1), seconds / 2)
-        trials = track(counts, "Trying worker counts", console=console)
-        return [measure(options, count, seconds) for count in trials]
-    except StopIteration:
-        raise InputError("The loader gives no batches.") from None
+        measure(options, min(counts[-1], 1), seconds / 2)
+        results = []
+        for count in counts:
+            progress.update(task, advance=1, description=f"Trying num_workers: {count}")
+            results.append(measure(options, count, seconds))
+        progress.update(task, advance=1, description="Timing each stage")
+        costs = seconds_per_sample(options, seconds / 2, transfer=counts[-1] > 0)
+        progress.update(task, advance=1, description="Done")
+    return results, costs
 
 
-def _main_fields(path: str) -> list[str]:
-    by_length = collections.defaultdict(list)
-
-    def note(name: str, obj: Any) -> None:
-        if isinstance(obj, h5py.Dataset) and obj.shape:
-            by_length[len(obj)].append((name, obj.nbytes))
-
-    try:
-        with h5py.File(path) as file:
-            file.visititems(note)
-    except OSError as error:
-        raise InputError(f"Cannot open {path} as an HDF5 file: {error}") from None
-    if not by_length:
-        raise InputError(f"{path} has no dataset with rows.")
-    return [name for name, _ in max(by_length.values(), key=lambda g: sum(size for _, size in g))]
+def _costs_table(costs: dict[str, float]) -> Table:
+    table, total = _table("stage", "per sample", "", "share"), sum(costs.values())
+    for stage, seconds in costs.items():
+        share = seconds / total
+        table.add_row(stage, f"{seconds * 1e6:,.1f} µs", _bar(share), f"{share:.0%}")
+    return table
 
 
-def _from_config(steps: list[ConfigStep], wanted: str | None) -> tuple[str, dict[str, Any]]:
-    if wanted is not None and wanted not in (names := [step.name for step in steps]):
-        raise InputError(f"There is no step {wanted!r}. The steps are {', '.join(names)}.")
-    for step in steps:
-        if step.error is not None:
-            raise InputError(step.error)
-        lazy = [(path, value) for path, value in leaves(step.arguments) if is_lazy_loader(value)]
-        if wanted not in (None, step.name) or not lazy or is_pending(lazy[0][1]):
-            continue
-        datasets = plan_step(step.arguments, step.keys).datasets()
-        split = step.arguments.get("train_split") or step.arguments.get("test_split")
-        if datasets:
-            path = max(datasets, key=lambda path: path.endswith(f"[{split!r}]"))
-            defaults = step.keys.worker_options if step.keys else {}
-            options = {**defaults, **loader_config(lazy[0][1], True)[1], "dataset": datasets[path]}
-            return f'step "{step.name}": {lazy[0][0]} over {path}', options
-    raise InputError(
-        "No step has a loader whose dataset exists before the run. "
-        "Give profile the HDF5 file instead, once it has been made."
-    )
-
-
-def _table(results: list[Measurement], fastest: float) -> Table:
-    table = Table()
-    for heading in ("workers", "samples/s", "", "first batch", "memory"):
-        table.add_column(heading, justify="right" if heading else "left")
+def _speeds_table(results: list[Measurement], fastest: float) -> Table:
+    table = _table("workers", "samples/s", "", "first batch", "memory")
     for result in results:
         table.add_row(
             str(result.num_workers),
             f"{result.samples_per_second:,.0f}",
-            Text(
-                "█" * max(1, round(_BAR_WIDTH * result.samples_per_second / fastest)), style="green"
-            ),
+            _bar(result.samples_per_second / fastest),
             f"{result.first_batch_seconds * 1000:,.0f} ms",
             f"{result.memory_bytes / 1e6:,.0f} MB" if result.memory_bytes else "unknown",
         )
     return table
+
+
+def _table(*headings: str) -> Table:
+    table = Table()
+    for heading in headings:
+        table.add_column(heading, justify="right" if heading else "left")
+    return table
+
+
+def _bar(share: float) -> Text:
+    return Text("█" * max(1, round(_BAR_WIDTH * share)), style="green")
