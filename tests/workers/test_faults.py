@@ -211,6 +211,7 @@ def test_the_file_is_damaged_between_epochs(rows_file, holder, damage, cause):
 
 def test_an_epoch_is_abandoned_200_times():
     loader = SafeDataLoader(toy.Calls(lambda index: torch.full((50_000,), index)), num_workers=2)
+    next(iter(loader))  # From its first epoch, a loader keeps the memory of its workers' cache.
     before = psutil.Process().num_fds()
     for _ in range(200):
         for index, batch in enumerate(loader):

@@ -1,9 +1,18 @@
+import collections
+import dataclasses
+import errno
+import gc
+import mmap
+import os
+import socket
+
 import numpy as np
 import pytest
 import torch
 import toy
 
-from tango_safeloader import SafeDataLoader
+from tango_safeloader import SafeDataLoader, get_context
+from tango_safeloader.workers.message_socket import MessageSocket, Selector, Topic
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -38,6 +47,7 @@ def test_every_kind_of_tensor_arrives_as_it_was():
         assert (type(got), got.requires_grad) == (type(sent), sent.requires_grad)
     assert arrived[1].is_contiguous(memory_format=torch.channels_last)
     assert not arrived[0].is_shared()
+    assert [tensor.data_ptr() % 64 for tensor in arrived[:8]] == [0] * 8
 
 
 def test_every_kind_of_array_arrives_writable():
@@ -79,18 +89,112 @@ def test_huge_tasks_and_results_do_not_deadlock():
     assert [batch[-1] for batch in loader] == list(range(199_999, 1_200_000, 200_000))
 
 
-def test_a_pinning_thread_can_read_the_results_and_be_woken():
-    """What torch does with pin_memory=True, which it turns off where there is no accelerator."""
-    from concurrent.futures import ThreadPoolExecutor
+Pair = collections.namedtuple("Pair", "first second")
 
-    batches = iter(through_workers(lambda index: torch.full((9000,), index), 2))
-    results = batches._worker_result_queue
-    with ThreadPoolExecutor(1) as thread:
-        got = [thread.submit(results.get, timeout=60).result() for _ in range(2)]
-        waiting = thread.submit(results.get, timeout=60)
-        results.put((None, None))
-        assert waiting.result(timeout=30) == (None, None)
-    assert sorted((index, batch[-1].item()) for index, batch in got) == [(0, 0), (1, 1)]
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    values: object
+
+
+class Plain:
+    def __init__(self, values):
+        self.values = values
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_slices_of_a_memory_map_arrive_as_values(tmp_path, workers):
+    np.ones((4, 50_000), "int64").tofile(path := tmp_path / "tokens.bin")
+    mapped = np.memmap(path, "int64", "r", shape=(4, 50_000))
+    whole = torch.from_file(str(path), True, mapped.size, dtype=torch.int64)
+    with open(path, "rb") as file:
+        raw = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def item(index):
+        row = mapped[index]
+        return {
+            "arrays": [row, row[:3], mapped[:, index], np.asarray(row)[::2], row.view("m8[s]")],
+            "tensors": Pair(torch.from_numpy(row), Sample(whole[index : index + 2])),
+            "record": [Plain(row[:2])],
+            "buffers": (np.frombuffer(raw, "int64", 2), memoryview(raw).cast("q")[:2]),
+        }
+
+    dataset = toy.Calls(item, 4)
+    batches = list(SafeDataLoader(dataset, None, num_workers=workers, collate_fn=lambda x: x))
+    with open(path, "r+b") as file:
+        file.write(bytes(mapped.nbytes))
+    assert not mapped.any()
+    for batch in batches:
+        tensors = batch["tensors"].first, batch["tensors"].second.values
+        assert all(type(array) is np.ndarray and array.flags.writeable for array in batch["arrays"])
+        for values in (*batch["arrays"], *tensors, *batch["buffers"], batch["record"][0].values):
+            assert (np.asarray(values).astype("int64") == 1).all()
+
+
+def test_a_kept_item_is_not_changed_when_its_batch_gets_copies(tmp_path):
+    np.arange(6).tofile(path := tmp_path / "tokens.bin")
+    items = [{"tokens": (mapped := np.memmap(path, "int64", "r"))}]
+    (batch,) = SafeDataLoader(items, collate_fn=list)
+    assert type(batch[0]["tokens"]) is np.ndarray and items[0]["tokens"] is mapped
+
+
+@pytest.mark.parametrize("size", [100, 50_000, 1 << 18])
+def test_a_numpy_view_keeps_its_values_when_its_tensor_is_shared(size):
+    views = []
+    for batch in through_workers(lambda index: torch.full((size,), index), 30):
+        views.append(batch.numpy())
+        batch.share_memory_()
+        gc.collect(0)
+    assert [np.unique(view).tolist() for view in views] == [[index] for index in range(30)]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forks_neither_spoil_a_held_batch_nor_grow_shared_memory():
+    batches = iter(through_workers(lambda index: torch.full((1 << 17,), index), 60))
+    reader, writer = os.pipe()
+    children = []
+    for index, batch in enumerate(batches):
+        if index < 40 and (child := os.fork()) == 0:
+            os.close(writer)
+            os.read(reader, 1)  # Until the parent has dropped this batch and had all the others.
+            os._exit(int((batch.numpy() != index).any()))
+        children += [child] * (index < 40)
+        if index == 50:
+            buffers = [channel.batch_buffer for channel in batches._results.channels]
+            sizes = [os.fstat(buffer._segment.fd).st_size for buffer in buffers]
+    os.close(writer)
+    os.close(reader)
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * 40
+    assert max(sizes) < 10 * 1.5 * batch.nbytes
+
+
+def test_a_lack_of_system_buffers_only_delays_a_message():
+    class Short(socket.socket):
+        refusals = [errno.ENOBUFS, 0, errno.ENOMEM, errno.ENOBUFS]
+
+        def send(self, data):
+            if self.refusals and (code := self.refusals.pop(0)):
+                raise OSError(code, os.strerror(code))
+            return super().send(data)
+
+    near, far = socket.socketpair()
+    sender, receiver = MessageSocket(Short(fileno=near.detach())), MessageSocket(far)
+    sent, received = [(Topic.DATA, b"first" * 200_000), (Topic.REPORT, b"second")], []
+    for message in sent:
+        sender.send(*message)
+    with Selector() as selector:
+        selector.register(far, 1)
+        while len(received) < 2 and selector.select(10):
+            received += receiver.receive()
+    assert received == sent and not Short.refusals
+
+
+@pytest.mark.parametrize("timeout", [10**7, 10**9])
+def test_a_plain_loader_takes_a_long_timeout(timeout):
+    options = {"num_workers": 1, "timeout": timeout, "multiprocessing_context": get_context()}
+    assert [batch.item() for batch in torch.utils.data.DataLoader(range(2), **options)] == [0, 1]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
