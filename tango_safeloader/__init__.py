@@ -7,7 +7,8 @@ from tango_safeloader import compat  # noqa: F401
 from tango_safeloader.datasets import HDF5Dataset
 from tango_safeloader.errors import Problem, UnpicklableError
 from tango_safeloader.handles import lazy, register_handle
-from tango_safeloader.loading.collate import SafeCollator
+from tango_safeloader.loading.collate import PadCollator, SafeCollator
+from tango_safeloader.loading.field_samplers import BalancedSampler, BucketBatchSampler
 from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.loading.samplers import BlockShuffleSampler
 from tango_safeloader.pickling.checker import Report, check
@@ -17,8 +18,11 @@ from tango_safeloader.steps.mixin import SafeLoaderStep, safeloader_step
 from tango_safeloader.workers.context import get_context
 
 __all__ = [
+    "BalancedSampler",
     "BlockShuffleSampler",
+    "BucketBatchSampler",
     "HDF5Dataset",
+    "PadCollator",
     "Problem",
     "Report",
     "SafeCollator",

@@ -25,6 +25,7 @@ _ITERATOR_FIELDS = (
     "_workers_done_event",
     "_workers_status",
 )
+_COLLATED = ("numpy_array", "numpy_scalar", "int", "float")
 
 # "module:name" is found by that name, and "module:Class().name" is an attribute of instances.
 _PARTS = {
@@ -48,13 +49,18 @@ _PARTS = {
         f"{_ITERATOR}._next_data",
         f"{_ITERATOR}._reset",
         f"{_ITERATOR}._shutdown_workers",
+        f"{_ITERATOR}._try_put_index",
         *(f"{_ITERATOR}().{name}" for name in _ITERATOR_FIELDS),
         "torch._utils:ExceptionWrapper",
         "torch.utils.data:_DatasetKind.create_fetcher",
         "torch.utils.data:DataLoader._index_sampler",
         "torch.utils.data:DataLoader().__initialized",
         "torch.utils.data:DataLoader()._iterator",
+        "torch.utils.data._utils.collate:collate",
+        *(f"torch.utils.data._utils.collate:collate_{name}_fn" for name in _COLLATED),
         "torch.utils.data._utils.collate:default_collate_fn_map",
+        "torch.utils.data._utils.fetch:_IterableDatasetFetcher().ended",
+        "torch.utils.data._utils.pin_memory:pin_memory",
         "torch.utils.data._utils.pin_memory:_pin_memory_loop",
         "torch.utils.data._utils.signal_handling:_remove_worker_pids",
         "torch.utils.data._utils.worker:ManagerWatchdog",

@@ -76,7 +76,7 @@ CHANGES = (
         *_STEP,
     ),
     Change(
-        "loading.fetching",
+        "loading.worker_fetcher",
         "torch's _DatasetKind.create_fetcher",
         "Each batch is seeded, and may be read at once",
         *_WORKER,

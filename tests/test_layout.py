@@ -1,6 +1,10 @@
 import ast
 import graphlib
+import inspect
+import subprocess
+import sys
 
+import pytest
 from harness import ROOT
 
 import tango_safeloader
@@ -52,8 +56,11 @@ def test_imports_point_only_downwards():
 
 def test_the_public_names():
     assert sorted(tango_safeloader.__all__) == [
+        "BalancedSampler",
         "BlockShuffleSampler",
+        "BucketBatchSampler",
         "HDF5Dataset",
+        "PadCollator",
         "Problem",
         "Report",
         "SafeCollator",
@@ -68,3 +75,13 @@ def test_the_public_names():
         "safeloader_step",
     ]
     assert all(getattr(tango_safeloader, name).__doc__ for name in tango_safeloader.__all__)
+
+
+def test_storage_needs_neither_torch_nor_tango():
+    program = ROOT / "tests" / "programs" / "import_storage.py"
+    assert subprocess.check_output([sys.executable, program, ROOT], text=True).split() == ["h5py"]
+
+
+@pytest.mark.parametrize("name", tango_safeloader.__all__)
+def test_the_source_of_a_public_name_can_be_shown(name):
+    assert f" {name}" in inspect.getsource(getattr(tango_safeloader, name))
