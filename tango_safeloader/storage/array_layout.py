@@ -13,7 +13,7 @@ Filter = tuple[int, tuple[int, ...]]
 
 GIANT_CHUNK_BYTES = 1 << 30
 """Chunks of this size are left to h5py."""
-_MAX_TYPES = 256
+_MAX_KNOWN = 256
 
 
 class ArrayLayout(NamedTuple):
@@ -45,29 +45,27 @@ class ArrayLayout(NamedTuple):
         return self.filtered or (self.chunks[0] > 1 and not self.whole_rows)
 
 
-def describe(
-    dataset: h5d.DatasetID, file: MappedFile, types: dict[bytes, Any]
-) -> tuple[ArrayLayout, int] | None:
+def describe(dataset: h5d.DatasetID, file: MappedFile) -> tuple[ArrayLayout, int] | None:
     """A layout without its offset, so that many datasets have the same, and that offset or 0.
 
     ``None`` if the values are in other files, or if there is not even a shape. It goes by h5py's
-    low-level calls, which cost much less than one read of a ``Dataset``. ``types`` remembers what
-    was found out about the data types of this file.
+    low-level calls, which together cost less than one read of a ``Dataset``.
     """
     space = dataset.get_space()
     if (shape := space.shape) is None:
         return None
-    stored = dataset.get_type()
-    if (known := types.get(encoded := stored.encode())) is None:
-        if len(types) >= _MAX_TYPES:
-            types.clear()
-        known = types[encoded] = stored.dtype, _is_plain(stored)
-    dtype, plain = known
+    stored, known = dataset.get_type(), file.answers.setdefault("layouts", {})
+    if (contiguous := known.get(key := (stored.encode(), shape))) is None:
+        if len(known) >= _MAX_KNOWN:
+            known.clear()
+        like = known.get(key[0]) or ArrayLayout(shape, stored.dtype, plain=_is_plain(stored))
+        contiguous = known[key] = known[key[0]] = like._replace(shape=shape)
+    dtype, plain = contiguous.dtype, contiguous.plain
     size = math.prod(shape) * dtype.itemsize
     # After a user block, HDF5 gives an offset just below the superblock's where it has none.
     if (offset := dataset.get_offset() or 0) > file.superblock:
         whole = dataset.get_storage_size() >= size > 0 and offset + size <= file.size
-        return ArrayLayout(shape, dtype, plain=plain and whole), offset * (plain and whole)
+        return (contiguous, offset) if plain and whole else (ArrayLayout(shape, dtype), 0)
     properties = dataset.get_create_plist()
     storage = properties.get_layout()
     if storage == h5d.VIRTUAL or properties.get_external_count():

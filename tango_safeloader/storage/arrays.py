@@ -3,11 +3,10 @@
 The result is always the caller's own, never a view of a map or of the cache.
 """
 
-from time import perf_counter
 from typing import Any
 
 import numpy as np
-from numpy import int64, ndarray
+from numpy import ndarray
 
 from tango_safeloader.storage import questions, selections
 from tango_safeloader.storage.array_layout import ArrayLayout
@@ -17,7 +16,7 @@ from tango_safeloader.storage.errors import HandleError, printable
 from tango_safeloader.storage.hdf5_file import HDF5File
 
 _OF_FILE: Any = object()
-_NUMPY_ERRORS = (IndexError, TypeError, OverflowError)
+NUMPY_ERRORS = (IndexError, TypeError, OverflowError)
 
 
 class Array:
@@ -40,15 +39,18 @@ class Array:
         entry = self.file.entry(self.name)
         return entry if type(entry) is ndarray else None
 
-    def read(self, selection: Any) -> Any:
+    def read(self, selection: Any, room: ndarray | None = None) -> Any:
+        """``room`` may be used for the result, if it has the right shape and type."""
         try:
-            return read(self.file, self.name, selection, self.cache)
+            return read(self.file, self.name, selection, self.cache, room)
         except (OSError, RuntimeError) as error:
             raise self._named(error) from None
 
     def read_into(self, out: ndarray, selection: Any) -> None:
         view = self.mapped() if selections.is_basic(selection) else None
-        out[...] = self.read(selection) if view is None else view[selection]
+        values = self.read(selection, out) if view is None else view[selection]
+        if values is not out:
+            out[...] = values
 
     def read_rows(self, rows: ndarray, out: ndarray | None = None) -> ndarray:
         """The rows at an array of valid indices, of any shape. ``out`` must be contiguous."""
@@ -84,28 +86,19 @@ class Array:
         return values if out is None else out
 
 
-def read(file: HDF5File, name: str, selection: Any, cache: ChunkCache | None = _OF_FILE) -> Any:
-    """``Array.read``. Unchanged datasets call this for every item, so its first lines count."""
-    mapped = file.mapped
-    if perf_counter() > mapped.trusted_until or (entry := mapped.entries.get(name)) is None:
-        entry = file.entry(name)
-    if type(entry) is ndarray:
-        kind = type(selection)
-        if (
-            kind is int
-            or (kind is slice and selection.step is None)
-            or kind is int64
-            or (kind is tuple and not selection)
-        ):
-            try:
-                value = entry[selection]
-            except _NUMPY_ERRORS:
-                return file.select(name, selection)  # For h5py's own error.
-            return value.copy() if type(value) is ndarray else value
+def read(
+    file: HDF5File,
+    name: str,
+    selection: Any,
+    cache: ChunkCache | None = _OF_FILE,
+    room: ndarray | None = None,
+) -> Any:
+    """``Array.read``, with errors of the classes that h5py raises."""
+    entry = file.entry(name)
     if isinstance(entry, ndarray):
         value = _read_mapped(entry, selection)
     elif type(entry) is ChunkedArray:
-        value = entry.read(file, selection, file.cache() if cache is _OF_FILE else cache)
+        value = entry.read(file, selection, file.cache() if cache is _OF_FILE else cache, room)
         if entry.dtype.names and value is not None:
             value = value.view(own_dtype(entry.dtype)).copy()
     elif type(entry) is ArrayLayout and type(selection) is tuple and not (selection or entry.shape):
@@ -120,7 +113,7 @@ def _read_mapped(view: ndarray, selection: Any) -> Any:
     if type(view) is ndarray and selections.is_basic(selection):
         try:
             value = view[selection]
-        except _NUMPY_ERRORS:
+        except NUMPY_ERRORS:
             return None
         if type(value) is not ndarray:
             return value

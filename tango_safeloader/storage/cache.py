@@ -4,7 +4,7 @@
 
 ``head`` counts the bytes ever written. A block's *position* is what it was when the block went in,
 so the block is still there while ``position >= head - capacity``. A writer moves ``head`` before it
-overwrites anything. A reader therefore takes no lock: it copies, and then asks ``holds``.
+overwrites anything. A reader therefore takes no lock: it copies, and then asks ``oldest``.
 
 A block is known by its *tag*, a number below 2**63. The table's entries hold ``tag ^ position`` and
 ``position``, so that an entry which is half written matches no tag.
@@ -55,23 +55,23 @@ class ChunkCache:
         return max(0, _HEAD.unpack_from(self.memory, self._offset)[0] - self.capacity)
 
     def find(self, tag: int) -> int:
-        """The position of a block, or 0."""
+        """The position that a block was given, or 0. It may have been overwritten since."""
         bucket = _BUCKET.unpack_from(self.memory, self._table + tag % self._buckets * _BUCKET.size)
         for way in (0, 2, 4, 6):
             position = bucket[way + 1]
             if bucket[way] ^ position == tag:
-                return position if self.holds(position) else 0
+                return position
         return 0
 
     def find_all(self, tags: np.ndarray) -> np.ndarray:
-        """The position of each block, or 0. Some may have been overwritten: ask ``holds``."""
+        """``find`` for each tag."""
         buckets = self._entries.take(tags % self._buckets, 0)
         positions = buckets[:, 1::2]
         return np.einsum("ij,ij->i", positions, buckets[:, ::2] ^ positions == tags[:, None])
 
-    def holds(self, position: Any) -> Any:
-        """Whether the block at a position, or at each of an array of them, is still there."""
-        return position >= max(1, _HEAD.unpack_from(self.memory, self._offset)[0] - self.capacity)
+    def oldest(self) -> int:
+        """Blocks at lower positions than this have been overwritten, or are about to be."""
+        return max(1, _HEAD.unpack_from(self.memory, self._offset)[0] - self.capacity)
 
     def offset_of(self, position: Any) -> Any:
         """Where in ``memory`` a position is."""

@@ -9,25 +9,28 @@ last, so readers need no lock. A catalog that is full takes no more.
 
 import pickle
 import struct
+from functools import cached_property
 from typing import Any
+from zlib import crc32
 
 from xxhash import xxh3_128_digest
 
 from tango_safeloader.storage import arenas
 
 _MAX_BYTES = 256 << 20
-_MIN_BYTES = 1 << 20
+_MIN_BYTES = 4 << 20
 _BUDGET_SHARE = 0.25
 _HEADER = struct.Struct("qq")  # The bytes of values in use, and whether the catalog is full.
 _PAYLOAD = struct.Struct("qq")
 _DIGEST_BYTES = 16
 _ENTRY_BYTES = _DIGEST_BYTES + _PAYLOAD.size
 _BUCKET_BYTES = 8 * _ENTRY_BYTES
-_FIRST_TABLE_BYTES = 1 << 18  # A small catalog thus touches few pages.
-_TABLE_GROWTH = 6
+_LAST_PAYLOAD = _BUCKET_BYTES - _PAYLOAD.size
+_FIRST_BUCKETS = 6000  # Few, so that a small catalog touches few pages.
+_TABLE_GROWTH = 7
 _LARGEST_VALUE_SHARE = 0.25
-_MAX_LOADED = 4096
-_MAX_LOADED_BYTES = 1024
+_MAX_KEPT = 4096
+_MAX_KEPT_BYTES = 1024
 _VALUES = 0
 """The version under which each value is listed by its own bytes. No file has it."""
 
@@ -37,72 +40,81 @@ class Catalog:
         self.arena = arena
         self._tables: list[tuple[int, int]] = []
         """The offset of each table, and its number of buckets."""
-        start, size = _BUCKET_BYTES, _FIRST_TABLE_BYTES
+        start, size = _BUCKET_BYTES, _FIRST_BUCKETS * _BUCKET_BYTES
         while start + size <= arena.size // 2:
             self._tables.append((start, size // _BUCKET_BYTES))
             start, size = start + size, size * _TABLE_GROWTH
         self._values_start = start
         self._loaded: dict[int, Any] = {}
+        """Small values by position, so that one which many keys have is unpickled once."""
+        self._added: dict[int, tuple[Any, int]] = {}
+        """Small values and their positions by id, so that such a value is pickled once."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Catalog, (self.arena,)
 
+    @cached_property
+    def _memory(self) -> Any:
+        return self.arena.memory
+
     @property
     def full(self) -> bool:
-        return self.arena.memory is not None and bool(_HEADER.unpack_from(self.arena.memory)[1])
+        return self._memory is not None and bool(_HEADER.unpack_from(self._memory)[1])
 
     def find(self, version: int, key: str) -> tuple[Any, int] | None:
         """The value and the number that were added. The value must not be changed."""
-        if (at := self._search(xxh3_128_digest(key.encode(), version))) <= 0:
+        if (memory := self._memory) is None:
             return None
-        memory = self.arena.memory
+        digest = xxh3_128_digest(key.encode(), version)
+        start = _BUCKET_BYTES + crc32(digest) % _FIRST_BUCKETS * _BUCKET_BYTES
+        at = memory.find(digest, start, start + _BUCKET_BYTES)  # Most are in the first table.
+        if at < 0 and (at := self._search(digest)) <= 0:
+            return None
         position, number = _PAYLOAD.unpack_from(memory, at + _DIGEST_BYTES)
         if (value := self._loaded.get(position)) is None:
             if not position:  # On some CPUs, the digest may come into view first.
                 return None
             size = int.from_bytes(memory[position - 8 : position], "little")
             value = pickle.loads(memory[position : position + size])
-            if len(self._loaded) >= _MAX_LOADED:
-                self._loaded.clear()
-            if size <= _MAX_LOADED_BYTES:
-                self._loaded[position] = value
+            _keep(self._loaded, position, value, size)
         return value, number
 
     def add(self, version: int, key: str, value: Any, number: int = 0) -> None:
         arena = self.arena
-        if arena.memory is None or self.full:
+        if self._memory is None or self.full:
             return
-        data = pickle.dumps(value, 5)  # Older protocols do not keep an array's byte order.
+        position = self._added.get(id(value), (None, 0))[1]
+        # Older protocols do not keep an array's byte order.
+        data = b"" if position else pickle.dumps(value, 5)
         if len(data) > arena.size * _LARGEST_VALUE_SHARE:
             return
         with arenas.writing:
             if not arena.lock(0):
                 return
             try:
-                position = self._store(data)
+                if not position and (position := self._store(data)):
+                    _keep(self._added, id(value), (value, position), len(data))
                 digest = xxh3_128_digest(key.encode(), version)
                 if not (position and self._enter(digest, position, number)):
-                    _HEADER.pack_into(arena.memory, 0, arena.size, True)
+                    _HEADER.pack_into(self._memory, 0, arena.size, True)
             finally:
                 arena.unlock(0)
 
     def _search(self, digest: bytes) -> int:
         """The offset of the digest's entry; else, negated, that of a bucket with room; else 0."""
-        if (memory := self.arena.memory) is None:
-            return 0
-        code = int.from_bytes(digest[:4], "little")
+        memory, code = self._memory, crc32(digest)
         for start, buckets in self._tables:
             start += code % buckets * _BUCKET_BYTES
             if (at := memory.find(digest, start, start + _BUCKET_BYTES)) >= 0:
                 return at
-            if not _PAYLOAD.unpack_from(memory, start + _BUCKET_BYTES - _PAYLOAD.size)[0]:
+            if not _PAYLOAD.unpack_from(memory, start + _LAST_PAYLOAD)[0]:
                 return -start
         return 0
 
     def _enter(self, digest: bytes, position: int, number: int) -> bool:
         if (at := -self._search(digest)) <= 0:
             return at < 0
-        memory = self.arena.memory
+        memory = self._memory
         while _PAYLOAD.unpack_from(memory, at + _DIGEST_BYTES)[0]:
             at += _ENTRY_BYTES
         _PAYLOAD.pack_into(memory, at + _DIGEST_BYTES, position, number)
@@ -111,7 +123,7 @@ class Catalog:
 
     def _store(self, data: bytes) -> int:
         """The position of a pickled value, or 0 if there is no room for it."""
-        memory, digest = self.arena.memory, xxh3_128_digest(data, _VALUES)
+        memory, digest = self._memory, xxh3_128_digest(data, _VALUES)
         if (at := self._search(digest)) > 0:
             return _PAYLOAD.unpack_from(memory, at + _DIGEST_BYTES)[0]
         used = _HEADER.unpack_from(memory)[0]
@@ -121,6 +133,13 @@ class Catalog:
         _HEADER.pack_into(memory, 0, used + 8 + len(data), False)
         self.arena.write(position - 8, memoryview(len(data).to_bytes(8, "little") + data))
         return position if self._enter(digest, position, 0) else 0
+
+
+def _keep(values: dict[int, Any], key: int, value: Any, size: int) -> None:
+    if len(values) >= _MAX_KEPT:
+        values.clear()
+    if size <= _MAX_KEPT_BYTES:
+        values[key] = value
 
 
 def size_within(budget: int) -> int:

@@ -18,9 +18,8 @@ from tango_safeloader.storage.cache import ChunkCache
 from tango_safeloader.storage.decoding import Decoder, Source
 from tango_safeloader.storage.mapped_file import MappedFile
 from tango_safeloader.storage.selections import Axis, Piece
-from tango_safeloader.storage.threads import for_each
+from tango_safeloader.storage.threads import for_each, loader_workers
 
-_HDF5_CACHE_BYTES = 1 << 20  # The smallest default of HDF5's own chunk cache.
 _MAX_BAND_BYTES = 256 << 20
 _CLAIMED_BYTES = 16 << 10  # A claim costs as much as decoding a smaller block.
 _LONG_ROW_BYTES = 4 << 10
@@ -55,15 +54,23 @@ class ChunkedArray:
         tag = self._chunks.first_tag + math.prod(self.decoder.counts)
         return Blocks(shape, (1,) * len(shape), size, tag, True)
 
-    def read(self, file: Source, selection: Any, cache: ChunkCache | None) -> Any:
-        """What h5py gives for the selection, or ``None`` if h5py had better read it."""
+    def read(
+        self, file: Source, selection: Any, cache: ChunkCache | None, out: np.ndarray | None = None
+    ) -> Any:
+        """What h5py gives for the selection, or ``None`` if h5py had better read it.
+
+        ``out`` is filled and returned, in place of a new array, if it is just like that array.
+        """
         if (value := self._read_in_one_band(selection, cache)) is not None:
             return value
+        if self._suits_only_h5py(cache):
+            return None
         if (parsed := selections.parse(selection, self.shape)) is None:
             return None
         axes, shape = parsed
         lengths = tuple(map(len, axes))
-        out = np.empty(shape, self.dtype)
+        if out is None or not (out.flags.carray and (out.shape, out.dtype) == (shape, self.dtype)):
+            out = np.empty(shape, self.dtype)
         raw = np.ndarray(lengths, self.decoder.item, out)
         if lengths[1:] != self.shape[1:]:
             done = self._copy(file, self._chunks, axes, raw, cache, or_h5py=True)
@@ -71,7 +78,9 @@ class ChunkedArray:
             self.read_rows(file, np.asarray(axes[0]), raw, cache)
             done = True
         else:
-            done = self._copy(file, self._for_rows(cache), axes, raw, cache, or_h5py=True)
+            # A band of unfiltered chunks saves little, so it pays only if it will be used again.
+            blocks = self._for_rows(cache) if self._filtered or self._fits(cache) else self._chunks
+            done = self._copy(file, blocks, axes, raw, cache, or_h5py=True)
         return None if not done else out if shape else out[()]
 
     def read_rows(
@@ -88,11 +97,10 @@ class ChunkedArray:
                 return _gather(self.decoder.memory, offsets + within * self._row_bytes, flat)
         elif cache and blocks is self._bands:
             positions = cache.find_all(numbers + blocks.first_tag)
-            if cache.holds(positions[positions.argmax()]):
+            if positions[positions.argmax()] >= cache.oldest():
                 _gather(cache.memory, cache.offset_of(positions) + within * self._row_bytes, flat)
-                if cache.holds(positions[positions.argmin()]):
+                if not len(missing := (positions < cache.oldest()).nonzero()[0]):
                     return None
-                missing = np.flatnonzero(~cache.holds(positions))
                 part = np.empty((len(missing), self._row_bytes), np.uint8)
                 self._decode_rows(file, blocks, rows[missing], part, cache)
                 flat[missing] = part
@@ -125,21 +133,25 @@ class ChunkedArray:
                 return None
             offset = cache.offset_of(position)
             value = np.ndarray(shape, self.dtype, cache.memory, offset + first).copy()
-            if not cache.holds(position):
+            if position < cache.oldest():
                 return None
         return value if shape else value[()]
 
     def _for_rows(self, cache: ChunkCache | None) -> Blocks:
         """The blocks in which to read whole rows."""
-        bands, chunk_bytes = self._bands, self.decoder.chunk_bytes
+        bands = self._bands
         if not (cache and cache.suits(bands.nbytes) and bands.nbytes <= _MAX_BAND_BYTES):
             return self._chunks
+        return bands if self._filtered or self._band_rows > 1 else self._chunks
+
+    def _fits(self, cache: ChunkCache | None) -> bool:
+        return cache is not None and self.shape[0] * self._row_bytes <= cache.capacity
+
+    def _suits_only_h5py(self, cache: ChunkCache | None) -> bool:
+        """Whether each chunk would come from h5py, and be unlikely to be used again."""
         if self._filtered:
-            return bands
-        # A row can be taken from chunks in the map, so a band pays only if it will be used again.
-        fits = self.shape[0] * self._row_bytes <= cache.capacity
-        pays = self._band_rows > 1 and (fits or chunk_bytes <= _HDF5_CACHE_BYTES)
-        return bands if pays else self._chunks
+            return self.decoder.pipeline is None and not self._fits(cache)
+        return not self.decoder.listable and (self._whole_rows or not self._fits(cache))
 
     def _if_useful(self, cache: ChunkCache | None, blocks: Blocks) -> ChunkCache | None:
         costly = self._filtered or blocks.are_bands
@@ -153,7 +165,7 @@ class ChunkedArray:
         out: np.ndarray,
         cache: ChunkCache | None,
     ) -> None:
-        if self._band_rows > 1 or not self._whole_rows:
+        if self.decoder.chunks[0] > 1 or not self._whole_rows:
             raw = np.ndarray((len(rows), *self.shape[1:]), self.decoder.item, out)
             axes: list[Axis] = [rows, *map(range, self.shape[1:])]
             if not self._copy(file, blocks, axes, raw, cache, or_h5py=len(rows) == 1):
@@ -204,16 +216,19 @@ class ChunkedArray:
             target[in_output] = np.ndarray(shape, item, block)[in_block]
             return block
 
-        def from_cache(piece: Piece) -> bool:
+        def from_cache(pieces: list[Piece]) -> list[Piece]:
+            """Copy those that are cached, and return the others."""
             assert cache
-            number, in_block, in_output = piece
-            if not (position := cache.find(blocks.first_tag + number)):
-                return False
-            block = np.ndarray(shape, item, cache.memory, cache.offset_of(position))
-            target[in_output] = block[in_block]
-            return cache.holds(position)
+            positions = [cache.find(blocks.first_tag + piece[0]) for piece in pieces]
+            oldest = cache.oldest()
+            for position, (_, in_block, in_output) in zip(positions, pieces, strict=True):
+                if position >= oldest:
+                    block = np.ndarray(shape, item, cache.memory, cache.offset_of(position))
+                    target[in_output] = block[in_block]
+            oldest = cache.oldest()
+            return [piece for at, piece in zip(positions, pieces, strict=True) if at < oldest]
 
-        if cache and not (pieces := [piece for piece in pieces if not from_cache(piece)]):
+        if cache and not (pieces := from_cache(pieces)):
             return True
         index = None if blocks.are_bands else self.decoder.expect(file, len(pieces))
         if cache:
@@ -236,11 +251,11 @@ class ChunkedArray:
         cache: ChunkCache,
         blocks: Blocks,
         pieces: list[Piece],
-        from_cache: Callable[[Piece], bool],
+        from_cache: Callable[[list[Piece]], list[Piece]],
         decode: Callable[[Piece], np.ndarray],
     ) -> None:
         """Decode blocks into the cache, leaving to other processes those that they are at."""
-        claims = cache.shared and blocks.nbytes >= _CLAIMED_BYTES
+        claims = cache.shared and blocks.nbytes >= _CLAIMED_BYTES and loader_workers() > 1
         contended: list[Piece] = []
 
         def fetch(piece: Piece, wait: bool = False) -> None:
@@ -249,7 +264,7 @@ class ChunkedArray:
             if claims and not (claimed or wait):
                 return contended.append(piece)
             try:
-                if not (claims and from_cache(piece)):
+                if not claims or from_cache([piece]):
                     cache.insert([tag], decode(piece))
             finally:
                 if claimed:

@@ -48,8 +48,9 @@ class Decoder:
         # Some versions of HDF5 misreport addresses after a user block, or places in a wider grid.
         listable = not (mapped.superblock or layout.widens) and count <= _MAX_LISTED
         listable = listable and hasattr(h5py.h5d.DatasetID, "chunk_iter")
+        self.listable = bool(listable and self.pipeline and self.pipeline.verifies)
         self._reads_before_listing = math.inf
-        if listable and self.pipeline and self.pipeline.verifies:
+        if self.listable:
             weight = max(1, self.chunk_bytes // _SMALL_CHUNK_BYTES)
             self._reads_before_listing = count * _READS_PER_ENTRY / weight
 

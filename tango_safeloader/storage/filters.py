@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 import deflate
-import h5py
 import numpy as np
 from h5py import h5z
 
-from tango_safeloader.storage.array_layout import Filter, filters_of
+from tango_safeloader.storage.array_layout import Filter
 
 _CHECKSUM_BYTES = 4
 _MODULUS = 0xFFFF
@@ -23,12 +22,6 @@ class Pipeline:
         self._steps = steps
         self.verifies = verifies
         """Whether bytes that never went through the filters would be noticed."""
-
-    @classmethod
-    def of(cls, dataset: h5py.Dataset, chunk_bytes: int) -> "Pipeline | None":
-        """``None`` if the dataset has a filter that is not known here."""
-        properties = dataset.id.get_create_plist()
-        return cls.undoing(filters_of(properties), chunk_bytes)
 
     @classmethod
     def undoing(cls, filters: Sequence[Filter], chunk_bytes: int) -> "Pipeline | None":

@@ -5,6 +5,7 @@ yet. The common ways of reading are replaced, and need none. Any other method is
 asks for ``_id``, which opens the real thing at that moment.
 """
 
+import inspect
 import io
 from collections.abc import Callable
 from functools import cache, partial, wraps
@@ -15,9 +16,7 @@ from h5py import h5o
 
 from tango_safeloader.patches import Patch
 from tango_safeloader.storage import mapped_file, methods, user_files
-from tango_safeloader.storage.arrays import read
 from tango_safeloader.storage.hdf5_file import locks_files
-from tango_safeloader.storage.mapped_file import UNMAPPED
 from tango_safeloader.storage.methods import Method
 from tango_safeloader.storage.user_files import UserFile
 
@@ -28,18 +27,19 @@ _CACHED_BY_H5PY = ("shape", "dtype")  # So these go on answering once the file i
 def install() -> None:
     """For the rest of this process's life."""
     UserFile.stock_init, UserFile.locks = h5py.File.__init__, locks_files(None)
-    stored = _OnFirstUse(_adopt) if user_files.note_open_objects() else None
-    identifier = _OnFirstUse(_identifier)
-    replacements: dict[type, dict[str, Callable[[Any], Any]]] = {
+    replacements: dict[type, dict[str, Any]] = {
         h5py.HLObject: {
-            "_stored": lambda _: stored,
-            "_id": lambda _: identifier,
+            "_stored": _OnFirstUse(_adopt) if user_files.note_open_objects() else None,
+            "_id": _OnFirstUse(_identifier),
             "__bool__": _is_open,
             "attrs": methods.attributes,
             "file": _file_of,
         },
         h5py.File: {
             "__init__": _open,
+            "__enter__": lambda _: (
+                lambda self: self
+            ),  # Without h5py's lock, which it does not need.
             "__exit__": _leave,
             "close": _close,
             "attrs": methods.attributes,
@@ -52,15 +52,15 @@ def install() -> None:
             "__len__": methods.member_count,
         },
         h5py.Dataset: {
-            "__getattr__": lambda _: _private_part,
+            **{name: _OnFirstUse(partial(_private_part, name)) for name in _private_parts()},
             "__getitem__": _read,
             "__array__": methods.as_array,
             **methods.DATASET_FACTS,
             **{name: partial(_outlasting_close, name) for name in _CACHED_BY_H5PY},
         },
         h5py.AttributeManager: {
-            "_stored": lambda _: None,
-            "_id": lambda _: identifier,
+            "_stored": None,
+            "_id": _OnFirstUse(_identifier),
             "__getitem__": methods.get_attribute,
             "__contains__": methods.has_attribute,
             "__iter__": methods.attribute_names,
@@ -72,10 +72,12 @@ def install() -> None:
             Patch(cls, name, partial(_in_the_form_of_stock, replace)).apply()
 
 
-def _in_the_form_of_stock(replace: Callable[[Any], Any], stock: Any) -> Any:
+def _in_the_form_of_stock(replace: Any, stock: Any) -> Any:
+    if not callable(replace):  # An attribute that h5py's class does not have.
+        return replace
     if isinstance(stock, property):
         return stock.getter(replace(stock.fget))
-    return wraps(stock)(replace(stock)) if callable(stock) else replace(stock)
+    return wraps(stock)(replace(stock))
 
 
 class _OnFirstUse:
@@ -103,18 +105,25 @@ def _identifier(obj: Any) -> Any:
         root = _closed_objects()[1].id if file.closed else None
         obj._id = h5o.open(file.real().id, name.encode() or b"/") if root is None else root
     elif file.closed:
-        vars(obj).update(vars(_closed_objects()[3 if "_stored_read" in vars(obj) else 2]))
+        vars(obj).update(vars(_closed_objects()[3 if file.was_read else 2]))
     else:
         real = h5py.Dataset(h5o.open(file.real().id, name.encode()), readonly=True)
         vars(obj).update(vars(real))
     return vars(obj)["_id"]
 
 
-def _private_part(dataset: h5py.Dataset, name: str) -> Any:
-    """What ``Dataset.__init__`` sets besides ``_id`` differs from one version to the next."""
-    if name.startswith("_") and not name.startswith("__") and "_id" not in vars(dataset):
+def _private_parts() -> list[str]:
+    """What ``Dataset.__init__`` sets besides ``_id``. It differs from one version to the next."""
+    names = inspect.unwrap(h5py.Dataset.__init__).__code__.co_names
+    return [name for name in names if name[0] == "_" and not hasattr(h5py.Dataset, name)]
+
+
+def _private_part(name: str, dataset: h5py.Dataset) -> Any:
+    if "_id" not in vars(dataset):
         _identifier(dataset)
-    return object.__getattribute__(dataset, name)
+    if name not in vars(dataset):
+        raise AttributeError(f"'Dataset' object has no attribute {name!r}")
+    return vars(dataset)[name]
 
 
 @cache
@@ -192,14 +201,12 @@ def _file_of(stock: Method) -> Method:
 
 
 def _read(stock: Method) -> Method:
-    def __getitem__(self: Any, args: Any, new_dtype: Any = None) -> Any:
-        place = self._stored
-        if place is None or new_dtype is not None or place[0].mapped is UNMAPPED:
-            return stock(self, args, new_dtype)
-        self._stored_read = True
-        return read(place[0], place[1], args)
+    def by_h5py(self: Any, *args: Any) -> Any:
+        if self._stored is not None and self._stored[0].closed:
+            _identifier(self)  # First, as h5py's error depends on what the object remembers.
+        return stock(self, *args)
 
-    return __getitem__
+    return methods.get_values(by_h5py)
 
 
 def _outlasting_close(name: str, stock: Method) -> Method:

@@ -1,6 +1,7 @@
 """One opening of an HDF5 file, which calls HDF5 only for what no process has found out yet."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import perf_counter
@@ -24,6 +25,8 @@ _KINDS = {GROUP: GROUP, FOREIGN: FOREIGN}  # From an unpickled string to the con
 _OPEN_OBJECTS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR
 _H5PY_ERRORS = (KeyError, OSError, RuntimeError, TypeError, ValueError)
 _UNKNOWN = object()
+_CHUNKED_WEIGHT = 6  # A ChunkedArray takes as much memory as this many views.
+_COUNTED_TOGETHER = 64
 
 
 class Records(np.ndarray):
@@ -36,7 +39,7 @@ class HDF5File(ThroughH5py):
     enabled = True
     """False leaves all reading in this process to h5py."""
     mapped = NOT_OPEN
-    closed = False
+    closed = was_read = False
     locks = True
     """Whether h5py would lock the file against writers."""
     by_path = True
@@ -69,14 +72,19 @@ class HDF5File(ThroughH5py):
 
     def check(self) -> MappedFile:
         """The file as it is now."""
-        return self.mapped if self.mapped.unchanged() else self._reopen()
+        mapped = self.mapped
+        if mapped.unchanged() and (mapped is UNMAPPED or not self.locks or mapped.lock()):
+            return mapped
+        return self._reopen()
 
     def version(self) -> int:
         """Equal in all processes until the file changes. 0 for a file that only h5py reads."""
         return self.check().version
 
     def real(self) -> h5py.File:
-        mapped = self.check()
+        mapped = self.mapped
+        if perf_counter() > mapped.trusted_until:
+            mapped = self.check()
         if mapped.version and self.by_path and not self._is_open():
             identifier = self._open().id
             if _is_alone(identifier) and mapped.is_at(self.path):
@@ -111,8 +119,8 @@ class HDF5File(ThroughH5py):
         self.drop_datasets()
         self._leave()
 
-    def __del__(self) -> None:
-        if self.mapped is not NOT_OPEN:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if (self.mapped.version or self._kept) and not is_finalizing():
             self.release()
 
     def cache(self) -> ChunkCache | None:
@@ -128,22 +136,31 @@ class HDF5File(ThroughH5py):
         mapped = self.mapped
         if perf_counter() > mapped.trusted_until:
             mapped = self.check()
-        if (entry := mapped.entries.get(name)) is not None:
-            return entry
+        entry = mapped.entries.get(name)
+        return self.look_up(name) if entry is None else entry
+
+    def look_up(self, name: str) -> Any:
+        """``entry``, for a name that this process does not know."""
+        mapped = self.mapped
         if mapped is UNMAPPED or not self.enabled:
             return FOREIGN
-        if (memory := mapped.memory) is None:  # Another thread has just let go of it.
+        if (memory := mapped.memory) is None:  # It is not open, or has been let go of.
             return self.entry(name)
-        entry, offset = catalog.current().find(mapped.version, name) or self._learn(mapped, name)
+        found = catalog.current().find(mapped.version, name)
+        if found is None and self.check() is not mapped:
+            return self.entry(name)
+        entry, offset = found or self._learn(mapped, name)
         if offset:
-            view = np.ndarray if entry.dtype.kind != "V" else Records
-            entry = view(entry.shape, entry.dtype, memory, offset)
+            dtype = entry[1]
+            entry = (np.ndarray if dtype.kind != "V" else Records)(entry[0], dtype, memory, offset)
         elif type(entry) is str:
             entry = _KINDS[entry]
         elif entry.plain:
             entry = ChunkedArray(name, entry, mapped)
-        mapped_file.make_room(1 if offset or entry is GROUP else 8)
+            mapped_file.make_room(_CHUNKED_WEIGHT)
         mapped.entries[name] = entry
+        if not len(mapped.entries) % _COUNTED_TOGETHER:
+            mapped_file.make_room(_COUNTED_TOGETHER)
         return entry
 
     def remember(self, key: Any, find_out: Callable[[], Any]) -> Any:
@@ -240,8 +257,7 @@ class HDF5File(ThroughH5py):
             if own and type(member) is h5g.GroupID:
                 found = GROUP
             elif own and type(member) is h5d.DatasetID:
-                types = mapped.answers.setdefault("types", {})
-                found, offset = describe(member, mapped, types) or (FOREIGN, 0)
+                found, offset = describe(member, mapped) or (FOREIGN, 0)
                 if found is not FOREIGN and not offset:  # Its first read will need HDF5.
                     self.keep(name, member)
         catalog.current().add(mapped.version, name, found, offset)

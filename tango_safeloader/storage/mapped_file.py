@@ -23,8 +23,11 @@ from tango_safeloader.storage import open_files
 if sys.platform != "win32":
     import fcntl
 
-TRUSTED_SECONDS = 1e-5
-"""How long one look at a file's status vouches for it. Rewriting a file takes longer than this."""
+# A look at a file's status costs more than reading a row. So it vouches for the file for a few
+# times as long as it took, which is less time than truncating or rewriting a file takes.
+_TRUSTED_LOOKS = 10
+_MAX_TRUSTED_SECONDS = 4e-5
+_WRITER_OPENS_SECONDS = 2e-4  # Less than it takes to open a file and to write to it.
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _CLOCK_TICK_NS = 11_000_000 if sys.platform == "linux" else 20_000_000
@@ -54,7 +57,7 @@ class MappedFile:
         self._descriptor = -1
         self._inode, self._status = (0, 0), (0, 0, 0)
         self._users: set[int] = set()
-        self._locked = False
+        self._locked, self._no_writer_until = False, 0.0
         self._table_entry: open_files.Entry | None = None
 
     def unchanged(self) -> bool:
@@ -66,8 +69,14 @@ class MappedFile:
             return False
         if (found.st_size, found.st_mtime_ns, found.st_ctime_ns) != self._status:
             return False
-        self.trusted_until = now + TRUSTED_SECONDS
+        self._trust(now)
         return True
+
+    def _trust(self, start: float) -> None:
+        seconds = (perf_counter() - start) * _TRUSTED_LOOKS
+        self.trusted_until = start + (
+            seconds if seconds < _MAX_TRUSTED_SECONDS else _MAX_TRUSTED_SECONDS
+        )
 
     def is_at(self, path: str | int) -> bool:
         try:
@@ -77,25 +86,35 @@ class MappedFile:
         return (found.st_dev, found.st_ino) == self._inode and _status(found) == self._status
 
     def enter(self, user: int, lock: bool) -> bool:
-        """Count a user, and take the lock that HDF5 would. False if a writer has that."""
+        """Count a user. False if it wants the lock that HDF5 would take, and a writer has that.
+
+        A file that is opened for each item is locked only now and then. It was free of writers a
+        moment ago, and one that stays open is locked at its next check.
+        """
+        self._users.add(user)
+        return not lock or perf_counter() < self._no_writer_until or self.lock()
+
+    def lock(self) -> bool:
+        if self._locked or sys.platform == "win32":
+            return True
         with _lock:
-            if lock and not self._locked and sys.platform != "win32":
-                try:
-                    fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    self._locked = True
-                except (BlockingIOError, ValueError):
-                    return False
-                except OSError:  # The file system has no locks.
-                    pass
-            self._users.add(user)
+            try:
+                fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                self._locked = True
+            except (BlockingIOError, ValueError):
+                return False
+            except OSError:  # The file system has no locks.
+                pass
+        self._no_writer_until = perf_counter() + _WRITER_OPENS_SECONDS
         return True
 
     def leave(self, user: int) -> None:
-        with _lock:
-            self._users.discard(user)
-            if self._users:
-                return
-            self._unlock()
+        self._users.discard(user)
+        if self._users:
+            return
+        if self._locked:
+            with _lock:
+                self._unlock()
         self.private = None
         if not keep_when_closed:
             self.release()
@@ -168,7 +187,7 @@ def find(path: str, *, wait: bool) -> MappedFile:
         return UNMAPPED
     if (known := _by_inode.get((status.st_dev, status.st_ino))) is not None:
         if known._status == (status.st_size, status.st_mtime_ns, status.st_ctime_ns):
-            known.trusted_until = now + TRUSTED_SECONDS
+            known._trust(now)
             return known
         known.release()
     if not stat.S_ISREG(status.st_mode):
@@ -196,9 +215,9 @@ def in_use(path: Any) -> bool:
 
 
 def make_room(count: int = 1) -> None:
-    """Call before adding to a file's ``entries`` or ``answers``. The catalog still has the rest."""
+    """Call when adding to a file's ``entries`` or ``answers``. The catalog still has the rest."""
     global _known
-    _known += count if count < _MAX_KNOWN // 8 else _MAX_KNOWN // 8
+    _known += min(count, _MAX_KNOWN // 8)
     if _known > _MAX_KNOWN:
         forget_all()
 

@@ -7,39 +7,79 @@ object's ``_stored``, a ``Place`` or ``None``, and leaves to the stock method wh
 from collections.abc import Callable
 from functools import partial
 from math import prod
+from time import perf_counter
 from typing import Any
 
 import numpy as np
+from numpy import int64, ndarray
 
 from tango_safeloader.storage import arrays, questions
 from tango_safeloader.storage.hdf5_file import FOREIGN, GROUP, HDF5File
+from tango_safeloader.storage.mapped_file import UNMAPPED
 
 Place = tuple[HDF5File, str, Any, str | None]
-"""An object's file and full name; and the object that it was got from, and by what name."""
+"""An object's file and full name; for a proxy, also its parent and its name in that."""
 Method = Callable[..., Any]
 
 _new, _set = object.__new__, object.__setattr__
 
 
-def get_member(stock: Method) -> Method:
+def get_member(stock: Method, set_place: Method | None = None) -> Method:
+    """``set_place`` is for members that pass assignments on, and that need their parent."""
+
     def __getitem__(self: Any, name: Any) -> Any:
         place = self._stored
         if place is None or type(name) is not str or not name:
             return stock(self, name)
         file = place[0]
         path = name if name[0] == "/" else f"{place[1]}/{name}"
-        entry = file.entry(path)
+        # Whatever is done with the member checks that the file has not changed.
+        if (entry := file.mapped.entries.get(path)) is None:
+            entry = file.look_up(path)
         if entry is FOREIGN:
             return stock(self, name)
         member = _new(file.group_class if entry is GROUP else file.dataset_class)
-        _set(member, "_stored", (file, path, self, name))
+        if set_place is None:
+            member._stored = file, path, None, None
+        else:
+            set_place(member, (file, path, self, name))
         return member
 
     return __getitem__
 
 
-def get_or_default(stock: Method) -> Method:
-    look_up = get_member(stock)
+def get_values(stock: Method) -> Method:
+    def __getitem__(self: Any, args: Any, new_dtype: Any = None) -> Any:
+        place = self._stored
+        if place is None or new_dtype is not None:
+            return stock(self, args) if new_dtype is None else stock(self, args, new_dtype)
+        file = place[0]
+        if perf_counter() > (mapped := file.mapped).trusted_until:
+            mapped = file.check()
+        if mapped is UNMAPPED:
+            return stock(self, args)
+        file.was_read = True
+        # Datasets call this for every item, so the commonest reads take no further call.
+        if type(view := mapped.entries.get(place[1])) is ndarray:
+            kind = type(args)
+            if (
+                kind is int
+                or (kind is slice and args.step is None)
+                or (kind is tuple and not args)
+                or kind is int64
+            ):
+                try:
+                    value = view[args]
+                    return value.copy() if type(value) is ndarray else value
+                except arrays.NUMPY_ERRORS:
+                    pass
+        return arrays.read(file, place[1], args)
+
+    return __getitem__
+
+
+def get_or_default(stock: Method, set_place: Method | None = None) -> Method:
+    look_up = get_member(stock, set_place)
 
     def get(self: Any, name: Any, default: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs) and (path := _full_name(self, name)):

@@ -40,23 +40,24 @@ class UserFile(HDF5File):
 
     def start(self, mapped: mapped_file.MappedFile) -> bool:
         """False if the file has a writer, or if h5py refuses it."""
-        if not mapped.enter(id(self), self.locks):
-            return False
         self.mapped, self._version = mapped, mapped.version
-        if not self.options and OPENS_PLAINLY in mapped.answers:
-            return True
-        try:
-            return self._admit()
-        except Exception:
-            self.close()
-            return False
+        if mapped.enter(id(self), self.locks):
+            if not self.options and OPENS_PLAINLY in mapped.answers:
+                return True
+            with suppress(Exception):
+                return self._admit()
+        self.close()
+        return False
 
     def close(self) -> None:
-        real, self._real, self.closed = self._real, None, True
-        self.release()
-        self.mapped = UNMAPPED
-        if real is not None:
+        mapped, self.mapped, self.closed = self.mapped, UNMAPPED, True
+        if self._kept:
+            self.drop_datasets()
+        if (real := self._real) is not None:
+            self._real = self._fresh = None
             real.close()
+        if mapped.version:
+            mapped.leave(id(self))
 
     def _open(self) -> h5py.File:
         if self._real is None:

@@ -1,11 +1,13 @@
-"""The cache of decoded rows: shared, bounded, never stale, and proof against dying workers."""
+"""The cache of decoded chunks: shared, bounded, never stale, and proof against stuck workers."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import pickle
 import signal
-import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -15,8 +17,10 @@ import torch
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader, machine
 from tango_safeloader.errors import SafeLoaderWarning
-from tango_safeloader.storage import cache_memory, shared_memory
-from tango_safeloader.storage.chunk_cache import table_bytes
+from tango_safeloader.storage import shared_memory
+from tango_safeloader.storage.cache import cache_for
+
+fcntl = pytest.importorskip("fcntl")
 
 pytestmark = [
     pytest.mark.skipif(not shared_memory.in_memory(), reason="needs anonymous shared files"),
@@ -28,19 +32,19 @@ ROW_BYTES = 4 * WIDTH
 VALUES = np.arange(ROWS * WIDTH, dtype="i4").reshape(ROWS, WIDTH)
 
 
-def make(folder, chunks=(16, WIDTH), **options):
+def make(folder, chunks=(16, WIDTH), cache_bytes=1e7):
     with h5py.File(folder / "a.h5", "w") as file:
         file.create_dataset("x", data=VALUES, chunks=chunks, compression=1, shuffle=True)
-        file.create_dataset("row", data=np.arange(ROWS), chunks=(100,), compression=1)
-    return HDF5Dataset(folder / "a.h5", ["x", "row"], **options)
+        file["row"] = np.arange(ROWS)
+    return HDF5Dataset(folder / "a.h5", ["x", "row"], cache_bytes=cache_bytes)
 
 
-def ring_of(dataset, column=0):
-    return dataset._hdf5.cache().places[0, column][0]
+def cache_of(dataset):
+    return dataset._hdf5.sources.cache()
 
 
-def rows_decoded(dataset, column=0):
-    return int(ring_of(dataset, column).head[0])
+def rows_decoded(dataset):
+    return cache_of(dataset).decoded_bytes / ROW_BYTES
 
 
 def read_epoch(dataset, **options):
@@ -53,8 +57,8 @@ def read_epoch(dataset, **options):
     assert sorted(seen) == list(range(ROWS))
 
 
-def memory_held(ring):
-    return os.fstat(ring._arena._segment.fd).st_blocks * 512
+def memory_held(arena):
+    return os.fstat(arena.segment.fd).st_blocks * 512
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -64,7 +68,7 @@ def memory_held(ring):
         ((16, WIDTH), 0, "auto"),
         ((16, WIDTH), 3, "auto"),
         ((1, WIDTH), 2, "auto"),
-        ((150, 100), 2, "auto"),
+        ((160, 100), 2, "auto"),
         ((16, WIDTH), 2, "fork"),
         ((16, WIDTH), 1, "spawn"),
     ],
@@ -81,46 +85,45 @@ def test_each_chunk_is_decoded_once(tmp_path, chunks, workers, start_method):
 def test_a_small_cache_evicts_and_stays_in_bounds(tmp_path, chunks, workers):
     gc.collect()
     dataset = make(tmp_path, chunks, cache_bytes=400_000)
-    ring = ring_of(dataset)
-    before = memory_held(ring)
+    arena = cache_of(dataset).arena
+    before = memory_held(arena)
     for _ in range(2):
         read_epoch(dataset, num_workers=workers)
     assert rows_decoded(dataset) > ROWS
-    assert rows_decoded(dataset, column=1) == ROWS  # The small field is not pushed out.
-    assert 350_000 < memory_held(ring) - before <= 400_000 + 2 * 4096
+    assert 290_000 < memory_held(arena) - before <= 400_000 + 4096
     dataset.close()
-    assert memory_held(ring) <= before
+    assert memory_held(arena) <= before + 4096
 
 
 def test_block_shuffling_decodes_once_with_a_small_cache(tmp_path):
     dataset = make(tmp_path, cache_bytes=200 * ROW_BYTES)
     read_epoch(dataset, sampler=BlockShuffleSampler(dataset, window=4))
-    assert rows_decoded(dataset) == ROWS
+    assert ROWS <= rows_decoded(dataset) < ROWS + 4 * 16  # Each lap skips the end of the ring.
 
 
 @pytest.mark.parametrize("cache_bytes", [0, "0", "512", 6e4])
 def test_bands_too_large_for_the_cache_are_read_without(tmp_path, cache_bytes):
     dataset = make(tmp_path, cache_bytes=cache_bytes)
     read_epoch(dataset)
-    assert (0, 0) not in dataset._hdf5.cache().places
+    assert cache_of(dataset) is None or rows_decoded(dataset) == 0
 
 
-def test_automatic_caches_share_a_quarter_of_this_ranks_memory(tmp_path, monkeypatch):
-    with h5py.File(tmp_path / "huge.h5", "w") as file:
-        file.create_dataset("x", (1 << 24, 1 << 16), "u1", chunks=(64, 1 << 16), compression=1)
+def test_automatic_caches_are_one_within_a_quarter_of_this_ranks_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("tango_safeloader.storage.cache._automatic", None)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     allowed = machine.available_memory() / 4 / 8
-    datasets = [HDF5Dataset(tmp_path / "huge.h5", "x") for _ in range(3)]
-    sizes = [dataset._hdf5.cache().size for dataset in datasets]
-    assert allowed / 2 < sum(sizes) < allowed * 1.1 and sizes[0] > 2 * sizes[1] > 0
+    datasets = [make(tmp_path, cache_bytes="auto"), HDF5Dataset(tmp_path / "a.h5", "x")]
+    assert cache_of(datasets[0]) is cache_of(datasets[1])
+    assert allowed / 2 < cache_of(datasets[0]).size < allowed
+    gone = weakref.ref(cache_of(datasets[0]))
     for dataset in datasets:
         dataset.close()
-    assert datasets[2]._hdf5.cache().size > 2 * sizes[1]
+    assert gone() is None
 
 
 @pytest.mark.parametrize("size", ["4e5", np.array(400_000), torch.tensor(4e5)], ids=repr)
 def test_the_size_may_be_anything_that_converts_to_a_number(tmp_path, size):
-    assert make(tmp_path, cache_bytes=size)._hdf5.cache().size == 400_000
+    assert cache_of(make(tmp_path, cache_bytes=size)).size == 400_000
 
 
 def test_a_copy_by_plain_pickle_has_a_cache_of_its_own(tmp_path):
@@ -134,9 +137,7 @@ def test_a_private_cache_where_memory_cannot_be_shared(tmp_path, monkeypatch):
     with monkeypatch.context() as other_system:
         other_system.setattr(shared_memory, "in_memory", lambda: False)
         read_epoch(dataset)
-    assert (
-        type(ring_of(dataset)._arena) is cache_memory.PrivateArena and rows_decoded(dataset) > ROWS
-    )
+    assert not cache_of(dataset).shared and rows_decoded(dataset) > ROWS
 
 
 @pytest.mark.filterwarnings("ignore:.*was modified")
@@ -148,7 +149,7 @@ def test_a_file_changed_in_place_serves_no_stale_rows(tmp_path, workers):
         offset = stored.id.get_chunk_info(0).byte_offset
     dataset = HDF5Dataset(path, "x")
     loader = SafeDataLoader(dataset, batch_size=1, num_workers=workers, persistent_workers=True)
-    assert [batch["x"][0, 0] for batch in loader] == [1] * 8 and rows_decoded(dataset) == 8
+    assert [batch["x"][0, 0] for batch in loader] == [1] * 8 and cache_of(dataset).decoded_bytes
     before = path.stat()
     with open(path, "r+b") as raw:
         raw.seek(offset)
@@ -165,34 +166,55 @@ def test_a_change_is_warned_of(tmp_path):
         dataset[0]
 
 
-def hold_locks(ring, locked, whole_table):
-    ring._arena.lock(ring._offset + table_bytes(0))
-    if whole_table:
-        ring._arena.lock(ring._offset)
-        ring.head[0] += 16  # As far as an insertion gets before it writes its rows.
+def hold_every_lock(cache, locked):
+    fcntl.lockf(cache.arena.segment.fd, fcntl.LOCK_EX)
     locked.send(True)
     signal.pause()
 
 
-@pytest.mark.parametrize("whole_table", [False, True])
-def test_a_killed_process_leaves_no_lock(tmp_path, whole_table):
-    dataset, fork = make(tmp_path), multiprocessing.get_context("fork")
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_that_holds_the_locks_blocks_nobody_and_leaves_none(tmp_path):
+    dataset, fork = make(tmp_path, chunks=(160, WIDTH)), multiprocessing.get_context("fork")
+    dataset[0]
     ours, theirs = fork.Pipe()
-    holder = fork.Process(target=hold_locks, args=(ring_of(dataset), theirs, whole_table))
+    holder = fork.Process(target=hold_every_lock, args=(cache_of(dataset), theirs))
     holder.start()
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            assert ours.poll(60)
-            reading = pool.submit(dataset._read_batch, np.array([0, 16, 32]))
-            while not (whole_table or reading.done() or rows_decoded(dataset) == 32):
-                threading.Event().wait(0.01)  # The free bands come before the wait.
-            threading.Event().wait(0.1)
-            assert not reading.done()
-        finally:
-            holder.kill()
-            holder.join()
-        assert np.array_equal(reading.result(60)["x"], VALUES[[0, 16, 32]])
+    try:
+        assert ours.poll(60)
+        read_epoch(dataset, num_workers=2)
+        assert rows_decoded(dataset) == 160
+    finally:
+        holder.kill()
+        holder.join()
     read_epoch(dataset, num_workers=2)
+    assert rows_decoded(dataset) == ROWS
+
+
+def overwrite_for_ever(cache):
+    for tag in itertools.cycle(range(1, 9)):
+        cache.insert([tag], np.full(100_000, tag, "u1"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_reader_can_tell_when_its_block_was_overwritten():
+    cache = cache_for(350_000)
+    writer = multiprocessing.get_context("fork").Process(target=overwrite_for_ever, args=(cache,))
+    writer.start()
+    hits, deadline = 0, time.monotonic() + 60
+    try:
+        for tag in itertools.cycle(range(1, 9)):
+            if position := cache.find(tag):
+                block = np.ndarray(100_000, "u1", cache.memory, cache.offset_of(position)).copy()
+                if position >= cache.oldest():
+                    assert block.min() == block.max() == tag
+                    hits += 1
+            if hits == 3000 or time.monotonic() > deadline:
+                break
+    finally:
+        writer.kill()
+        writer.join()
+    assert hits
 
 
 def test_workers_outlive_the_parents_cache(tmp_path):

@@ -94,6 +94,8 @@ def assert_rows_equal(array, whole, rng):
         assert array.read_rows(rows, out) is out and (out == whole[rows].astype("f8")).all()
         array.read_into(out[:1], slice(-1, None))
         assert (out[0] == whole[-1].astype("f8")).all()
+        array.read_into(same := np.empty_like(whole[::2]), slice(0, None, 2))
+        assert (same == whole[::2]).all()
 
 
 def ways_taken(entry):

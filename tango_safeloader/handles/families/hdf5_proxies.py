@@ -7,17 +7,19 @@ one for every row. It gets a recipe and a slot when something needs the real obj
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import h5py
+import wrapt
 from h5py import h5f
 
 from tango_safeloader.errors import printable
 from tango_safeloader.handles.proxy import Proxy, is_proxy, location, proxy_for, proxy_type
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.slots import Slot
+from tango_safeloader.patches import Patch
 from tango_safeloader.storage import mapped_file, methods
-from tango_safeloader.storage.arrays import read
 from tango_safeloader.storage.hdf5_file import FOREIGN, HDF5File, locks_files
 from tango_safeloader.storage.mapped_file import UNMAPPED, MappedFile
 from tango_safeloader.storage.sources import require_sources
@@ -29,7 +31,7 @@ _READERS = {
     *("__getitem__", "__contains__", "__iter__", "__len__", "__array__", "get", "keys", "attrs"),
     *methods.DATASET_FACTS,
 }
-_set = object.__setattr__
+_set, _set_place = object.__setattr__, vars(Proxy)["_stored"].__set__
 
 
 class ProxyFile(HDF5File):
@@ -133,17 +135,12 @@ class ObjectProxy(_HDF5Proxy):
 
 class DatasetProxy(ObjectProxy):
     __slots__ = ()
+    __getitem__ = methods.get_values(_forward("__getitem__"))
     __array__ = methods.as_array(_forward("__array__"))
     shape, dtype, ndim, size, chunks = (
         property(methods.DATASET_FACTS[name](_forward_property(name)))
         for name in ("shape", "dtype", "ndim", "size", "chunks")
     )
-
-    def __getitem__(self, selection: Any, *args: Any, **kwargs: Any) -> Any:
-        place = self._stored
-        if place is None or args or kwargs or place[0].mapped is UNMAPPED:
-            return self.__wrapped__.__getitem__(selection, *args, **kwargs)
-        return read(place[0], place[1], selection)
 
     def __len__(self) -> int:
         return self.shape[0] if self._stored and self.shape else len(self.__wrapped__)
@@ -189,11 +186,11 @@ class GroupProxy(ObjectProxy):
     """It hands out proxies, which stay good when the table of open files lets go of their file."""
 
     __slots__ = ()
-    __getitem__ = methods.get_member(_look_up)
+    __getitem__ = methods.get_member(_look_up, _set_place)
     __contains__ = methods.has_member(_forward("__contains__"))
     __iter__ = methods.member_names(_forward("__iter__"))
     __len__ = methods.member_count(_forward("__len__"))
-    get = methods.get_or_default(_get)
+    get = methods.get_or_default(_get, _set_place)
 
     def keys(self) -> Any:
         return h5py.Group.keys(self) if self._stored else self.__wrapped__.keys()
@@ -243,5 +240,20 @@ def kind_name(obj: Any) -> str:
 def _kind_of(cls: type) -> str:
     return next((name for base, name in KIND_NAMES.items() if issubclass(cls, base)), "hdf5.group")
 
+
+def _teach_anndata(registry: ModuleType) -> None:
+    """anndata finds the reader for an element by its exact type, which a proxy cannot fake."""
+
+    def by_real_class(stock: Any) -> Any:
+        def get_read(self: Any, src_type: Any, *args: Any, **kwargs: Any) -> Any:
+            return stock(self, getattr(src_type, "_proxy_class", src_type), *args, **kwargs)
+
+        return get_read
+
+    if hasattr(readers := getattr(registry, "IORegistry", None), "get_read"):
+        Patch(readers, "get_read", by_real_class).apply()
+
+
+wrapt.register_post_import_hook(_teach_anndata, "anndata._io.specs.registry")
 
 _files: "weakref.WeakValueDictionary[int, ProxyFile]" = weakref.WeakValueDictionary()

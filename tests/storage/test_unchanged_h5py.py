@@ -1,0 +1,549 @@
+"""Code written for h5py does the same in a worker, where h5py reads through ``storage``.
+
+Each scenario is a function of a path. It is run with plain h5py, and twice in workers: the second
+time, all that the first found out comes from the catalog.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from h5py import File
+
+from tango_safeloader import SafeDataLoader
+from tango_safeloader.errors import HandleError
+from tango_safeloader.storage import catalog, mapped_file
+from tests.storage.random_files import outcome
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+ROWS = np.arange(4000, dtype="f4").reshape(40, 100)
+
+
+def write(path, first=0, **options):
+    with h5py.File(path, "w", **options) as file:
+        if first:
+            file["moves the others"] = np.zeros(first)
+        file["x"] = ROWS + first
+        file.create_dataset("packed", data=ROWS + first, chunks=(8, 50), compression="gzip")
+        group = file.create_group("g", track_order=True)
+        group.update({"z": 1.5, "é": "text", "a/b": [1, 2], "empty": h5py.Empty("f4")})
+        group.attrs.update(unit="m", scale=np.array([1, 2], ">i2"), link=file["x"].ref)
+        file["table"] = np.array([(1, 2.5), (3, 4.5)], [("n", "i2"), ("v", "f8")])
+        file["kind"], file.attrs["version"] = np.dtype("i4"), 3 + first
+        file["alias"], file["dangling"] = h5py.SoftLink("/g/a"), h5py.SoftLink("/nowhere")
+        file["far"] = h5py.ExternalLink("other.h5", "/")
+    settle()
+    return path
+
+
+def settle():
+    """A file that has only just changed is left to h5py."""
+    time.sleep(0.03)
+
+
+@pytest.fixture
+def path(tmp_path):
+    with h5py.File(tmp_path / "other.h5", "w") as file:
+        file["y"] = [7, 8]
+    return str(write(tmp_path / "data.h5"))
+
+
+class Calls:
+    def __init__(self, *calls):
+        self.calls = calls
+
+    def __len__(self):
+        return len(self.calls)
+
+    def __getitem__(self, index):
+        return self.calls[index]()
+
+
+def first(items):
+    return items[0]
+
+
+def loader_of(*calls, **options):
+    return SafeDataLoader(Calls(*calls), collate_fn=first, **{"num_workers": 1, **options})
+
+
+def in_worker(function, *args, **options):
+    return next(iter(loader_of(partial(function, *args), **options)))
+
+
+def outcomes(*questions):
+    return [outcome(question) for question in questions]
+
+
+def open_in_hdf5():
+    return h5py.h5f.get_obj_count(h5py.h5f.OBJ_ALL, h5py.h5f.OBJ_FILE)
+
+
+def names(path):
+    odd = ["x", "/x", "./x", "x/", "g//a", "g/a/b", "g/é", b"g", "", ".", "/", "..", "x/y", "no/y"]
+    odd += ["alias", "alias/b", "dangling", "far", "far/y", "far/no", "kind", "g/empty", 1, "g/."]
+    with File(path) as file:
+        return [
+            outcomes(
+                lambda: name in group,  # noqa: B023
+                lambda: type(group[name]),  # noqa: B023
+                lambda: type(group.get(name, 5)),  # noqa: B023
+                lambda: group.get(name, getclass=True),  # noqa: B023
+                lambda: group[name].name,  # noqa: B023
+                lambda: len(group[name]),  # noqa: B023
+                lambda: group[name][()],  # noqa: B023
+            )
+            for group in (file, file["g"], file["alias"])
+            for name in [*odd, "a", "z", "b"]
+        ]
+
+
+def structure(path):
+    with File(Path(path), mode="r") as file:
+        group, visited = file["g"], []
+        file.visititems(lambda name, member: visited.append((name, type(member))))
+        return outcomes(
+            lambda: (list(file), list(group.keys()), len(group), list(reversed(group)), visited),
+            lambda: [(name, type(member)) for name, member in file.items()],
+            lambda: (type(file), isinstance(file, h5py.Group), repr(file), repr(file["x"])),
+            lambda: (file.filename, file.mode, file.driver, file.id.valid, bool(group)),
+            lambda: (file["g/a"] == file["alias"], file["x"] == file["packed"], group.file == file),
+            lambda: (file["x"].parent.name, len({file["x"], file["/x"]})),
+            lambda: (list(group.attrs), group.attrs.get("no"), group.attrs["unit"]),
+            lambda: group.attrs["scale"],
+            lambda: group.attrs["scale"],
+            lambda: file[group.attrs["link"]][3],
+            lambda: list(file.attrs.items()),
+            lambda: (file["packed"].compression, file["packed"].maxshape, file["x"].fillvalue),
+            lambda: (group["é"].asstr()[()], group["empty"].shape, file["kind"].dtype),
+            lambda: file["x"].astype("i1")[2],
+            lambda: (file["table"]["v"], file["table"].fields("n")[1]),
+            lambda: (np.array(file["x"], "f8"), np.sum(file["packed"]), np.array(group["z"])),
+            lambda: file["x"].read_direct(out := np.zeros(100), np.s_[1]) or out,
+            lambda: file["x"][file["x"].regionref[1:3, 2]],
+            lambda: file["x"].no_such_thing,
+            lambda: file["x"].__setitem__(0, 1),
+            lambda: file.create_group("new"),
+        )
+
+
+def renamed_fields(path):
+    with File(path) as file:
+        file["table"][:].dtype.names = ("a", "b")
+        return file["table"][:].dtype.names, file["table"].dtype.names
+
+
+def after_close(path):
+    seen = []
+    for use in (lambda x: None, lambda x: (x[0], x.shape, x.dtype), lambda x: (x.name, x[0])):
+        with File(path) as file:
+            x, group, attributes = file["x"], file["g"], file["g"].attrs
+            use(x)
+        seen += [bool(file), bool(x), bool(group), repr(file), repr(x), file.id.valid]
+        for function, *args in [
+            *((x.__getitem__, 0), (getattr, x, "shape"), (getattr, x, "dtype"), (len, x)),
+            *((file.__getitem__, "x"), (group.get, "z"), (group.__contains__, "z"), (list, group)),
+            *((attributes.__getitem__, "unit"), (getattr, file, "attrs"), (file.close,)),
+        ]:
+            seen.append(outcome(function, *args))
+    one, other = File(path), File(path)
+    x = one["x"]
+    x.file.close()
+    return seen, bool(one), bool(x), outcome(other["x"].__getitem__, 1)
+
+
+class WithDots(File):
+    def __init__(self, path):
+        super().__init__(path, "r", rdcc_nbytes=1 << 22)
+        self.closings = 0
+
+    def __getattr__(self, name):
+        return self[name]
+
+    def __getitem__(self, name):
+        return super().__getitem__(name.lower())
+
+    def close(self):
+        self.closings += 1
+        super().close()
+
+
+def subclass(path):
+    with WithDots(path) as file:
+        seen = outcomes(lambda: (type(file), file.X[2], file["G"]["z"][()], file.filename))
+    return seen, file.closings
+
+
+def ways_to_open(path):
+    def read(*args, **options):
+        with File(*args, **options) as file:
+            return file["x"][1], file["packed"][9, :3], file.swmr_mode, file.libver, file.driver
+
+    def through(opener):
+        with opener(path, "rb") as source:
+            return read(source, "r")
+
+    def elsewhere():
+        before = os.getcwd()
+        os.chdir(os.path.dirname(path))
+        with File("data.h5") as file:
+            os.chdir(before)
+            return file["x"][1], file["packed"].compression
+
+    import fsspec
+
+    return outcomes(
+        *(partial(read, name) for name in (path.encode(), path + "x", __file__, "/", None, "\0")),
+        *(partial(read, path, "r", driver) for driver in ("core", "stdio")),
+        *(partial(read, path, libver=version) for version in ("latest", "newest")),
+        partial(read, path, swmr=True, libver="latest"),
+        partial(read, path, locking=False),
+        partial(read, path, no_such_option=1),
+        partial(read, path, "rb"),
+        partial(through, open),
+        partial(through, fsspec.open),
+        elsewhere,
+    )
+
+
+def writing_to_what_is_being_read(path):
+    with File(path) as file:
+        refused = outcomes(lambda: File(path, "w"), lambda: File(path, "r+"))
+        return refused, outcome(file["x"].__getitem__, 39)
+
+
+def threads(path):
+    def read(row):
+        with File(path) as file:
+            return float(file["x"][row % 40, 1] + file["packed"][row % 40, 2])
+
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(read, range(200)))
+
+
+SCENARIOS = [
+    *(names, structure, renamed_fields, after_close, subclass, ways_to_open),
+    *(writing_to_what_is_being_read, threads),
+]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_worker_sees_what_h5py_gives(path, scenario):
+    loader = loader_of(partial(scenario, path))
+    got = [*loader, *loader]
+    assert got == [scenario(path)] * 2
+
+
+def common_reads(file):
+    group = file["g"]
+    return outcomes(
+        lambda: (file["x"][3], file["x"][2:5, ::7], file["packed"][[1, 20], 40:60], group["z"][()]),
+        lambda: (file["x"].shape, file["x"].dtype, len(file["packed"]), np.array(group["a/b"])),
+        lambda: (list(group.keys()), len(file), "z" in group, "no/y" in file, file.get("no")),
+        lambda: (group["é"][()], group.attrs["unit"], dict(file.attrs), group.attrs.get("no")),
+    )
+
+
+def opened_by(opener, path):
+    before = open_in_hdf5()
+    with opener(path) as file:
+        return common_reads(file), open_in_hdf5() - before
+
+
+def over_fsspec(path):
+    import fsspec
+
+    return File(fsspec.filesystem("file").open(path, "rb"), "r")
+
+
+@pytest.mark.parametrize(
+    "opener", [File, partial(File, mode="r", swmr=True, libver="latest"), over_fsspec]
+)
+def test_a_later_epoch_does_not_even_open_the_file_in_hdf5(path, opener):
+    loader = loader_of(partial(opened_by, opener, path))
+    (early, opened_early), (late, opened_late) = [*loader, *loader]
+    with File(path) as file:
+        assert early == late == common_reads(file)
+    assert opened_early and not opened_late
+
+
+def held_reads(file, dataset):
+    mapped = [
+        type(obj._stored[0].entry("/x")) is np.ndarray for obj in (file, dataset) if obj._stored
+    ]
+    return common_reads(file), dataset[1].tolist(), sum(mapped)
+
+
+@pytest.mark.parametrize("method", ["auto", "fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_held_objects_read_through_storage(path, method):
+    with File(path) as file:
+        got = in_worker(held_reads, file, file["x"], start_method=method)
+        assert got == (common_reads(file), ROWS[1].tolist(), 2)
+
+
+def is_patched():
+    return hasattr(h5py.Dataset, "_stored")
+
+
+def test_only_workers_are_patched_and_not_when_it_is_turned_off(path):
+    assert in_worker(is_patched) and not is_patched()
+    assert not in_worker(is_patched, fast_hdf5=False)
+    with File(path) as file:
+        got = in_worker(held_reads, file, file["x"], fast_hdf5=False)
+        assert got == (common_reads(file), ROWS[1].tolist(), 0)
+
+
+def private_parts(path):
+    with File(path) as file, File(path, driver="core") as stock:
+        return [
+            (name, type(getattr(file[member], name)), type(value))
+            for member in ("x", "g")
+            for name, value in vars(stock[member]).items()
+        ]
+
+
+def test_every_private_part_of_h5pys_objects_is_made_on_demand(path):
+    parts = in_worker(private_parts, path)
+    assert {"_id", "_cache_props"} <= {name for name, *_ in parts}
+    assert [name for name, ours, theirs in parts if ours is not theirs] == []
+
+
+def rewrite(path):
+    other = write(path + ".new", first=100)
+    Path(path).write_bytes(Path(other).read_bytes())
+
+
+def replace(path):
+    os.replace(write(path + ".new", first=100), path)
+
+
+def patch_in_place(path):
+    """The same size and modification time, and no time for the clock to tick."""
+    before, data = os.stat(path), Path(path).read_bytes()
+    Path(path).write_bytes(data.replace(ROWS.tobytes(), (ROWS + 100).tobytes()))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def read_around(change, path, held):
+    def read():
+        current = file if held else File(path)
+        return [float(current["x"][39, 99]), float(current["packed"][39, 99])]
+
+    file = File(path) if held else None
+    for _ in range(50):
+        before = read()
+    change(path)
+    try:
+        return before, read()
+    except OSError as error:
+        return before, (type(error), str(error))
+
+
+@pytest.mark.parametrize("held", [False, True])
+@pytest.mark.parametrize(
+    ("change", "wanted"),
+    [
+        (rewrite, [4099, 4099]),
+        (replace, [4099, 4099]),
+        (patch_in_place, [4099, 3999]),
+        (partial(os.chmod, mode=0o400), [3999, 3999]),
+    ],
+)
+def test_a_changed_file_gives_its_new_data(path, change, wanted, held):
+    assert in_worker(read_around, change, path, held) == ([3999, 3999], wanted)
+
+
+def cut_short(path):
+    os.truncate(path, 3000)
+
+
+@pytest.mark.parametrize(
+    ("change", "stock"), [(cut_short, OSError), (os.remove, FileNotFoundError)]
+)
+@pytest.mark.parametrize("held", [False, True])
+def test_a_lost_file_is_an_error(path, change, stock, held):
+    _, (error, message) = in_worker(read_around, change, path, held)
+    assert error is (HandleError if held else stock) and (path in message or not held)
+
+
+def test_a_file_that_the_parent_holds_and_hdf5_remembers_is_read_afresh(path):
+    with File(path) as file:
+        assert file["x"][39, 99] == 3999
+        rewrite(path)
+        for method in ("fork", "auto"):
+            assert in_worker(last_value, path, start_method=method) == 4099
+
+
+def last_value(path):
+    with File(path) as file:
+        return float(file["x"][39, 99])
+
+
+def test_a_closed_or_dropped_file_does_not_lock_a_writer_out(path):
+    calls = partial(last_value, path), lambda: float(File(path)["packed"][39, 99])
+    loader = loader_of(*calls, persistent_workers=True)
+    assert list(loader) == [3999, 3999]
+    for value in (1, 2):
+        with File(path, "r+") as file:
+            file["x"][39, 99] = file["packed"][39, 99] = value
+            with pytest.raises(BlockingIOError):
+                in_worker(last_value, path)
+        assert list(loader) == [value, value]
+        settle()
+        assert list(loader) == [value, value]
+
+
+def read_write_read(path):
+    before = last_value(path)
+    with File(path, "r+") as file:
+        file["x"][39, 99] = 5
+        during = last_value(path)
+    return before, during, last_value(path)
+
+
+def test_a_worker_may_write_to_a_file_that_it_has_closed(path):
+    assert in_worker(read_write_read, path) == (3999, 5, 5)
+
+
+def hold(path, kept=[]):  # noqa: B006
+    last_value(path)
+    kept.append(File(path))
+    time.sleep(0.001)
+    return float(kept[0]["x"][0, 1])
+
+
+def test_an_open_file_keeps_writers_out_as_h5py_does(path):
+    loader = loader_of(partial(hold, path), persistent_workers=True)
+    assert list(loader) == [1]
+    with pytest.raises(BlockingIOError):
+        File(path, "r+")
+
+
+def growing_rows(path, kept=[]):  # noqa: B006
+    if not kept:
+        kept.append(File(path, "r", swmr=True, libver="latest")["x"])
+    kept[0].refresh()
+    with File(path, "r", swmr=True, libver="latest") as file:
+        return kept[0][:].tolist(), file["x"][:].tolist()
+
+
+def test_a_file_that_grows_under_swmr(tmp_path):
+    path = str(tmp_path / "log.h5")
+    loader = loader_of(partial(growing_rows, path), persistent_workers=True)
+    with File(path, "w", libver="latest") as file:
+        rows = file.create_dataset("x", (0,), "i4", maxshape=(None,), chunks=(4,))
+        file.swmr_mode = True
+        for length in (3, 9):
+            rows.resize((length,))
+            rows[:] = range(length)
+            rows.flush()
+            settle()
+            assert list(loader) == [(list(range(length)),) * 2]
+
+
+def netcdf_values(source):
+    import h5netcdf
+
+    with h5netcdf.File(source, "r") as file:
+        heat = file["weather"]["heat"]
+        return heat[1:3, ::2].tolist(), heat.dimensions, dict(heat.attrs), list(file.dimensions)
+
+
+@pytest.mark.slow
+def test_h5netcdf(tmp_path):
+    h5netcdf, path = pytest.importorskip("h5netcdf"), str(tmp_path / "a.nc")
+    with h5netcdf.File(path, "w") as file:
+        file.dimensions = {"time": 40, "place": 100}
+        heat = file.create_variable(
+            "weather/heat", ("time", "place"), data=ROWS, compression="gzip"
+        )
+        heat.attrs["units"] = "K"
+    settle()
+    loader = loader_of(partial(netcdf_values, path))
+    assert [*loader, *loader] == [netcdf_values(path)] * 2
+
+
+def cells(path, held):
+    import anndata
+
+    data = anndata.read_h5ad(path, backed="r")
+    found = data.X[3:5].toarray().tolist(), data.obs["kind"].tolist()
+    data.file.close()
+    sparse, table = anndata.io.sparse_dataset(held["X"]), anndata.io.read_elem(held["obs"])
+    return found, sparse[7].toarray().tolist(), table["kind"].tolist()
+
+
+@pytest.mark.slow
+def test_anndata(tmp_path):
+    anndata, path = pytest.importorskip("anndata"), str(tmp_path / "a.h5ad")
+    counts = pytest.importorskip("scipy.sparse").csr_matrix(ROWS % 3)
+    anndata.AnnData(counts, {"kind": ["a", "b"] * 20}).write_h5ad(path, compression="gzip")
+    with File(path) as file:
+        loader = loader_of(partial(cells, path, file))
+        assert [*loader, *loader] == [cells(path, file)] * 2
+
+
+def many_names(path, count):
+    mapped_file._MAX_KNOWN = 512
+    with File(path) as file:
+        total = sum(int(file[str(number)][()]) for number in range(count))
+        return total, len(file._stored[0].mapped.entries), open_in_hdf5()
+
+
+def test_a_worker_keeps_few_names_and_the_catalog_the_rest(tmp_path):
+    with File(tmp_path / "many.h5", "w") as file:
+        file.update({str(number): number for number in range(1000)})
+    settle()
+    loader = loader_of(partial(many_names, tmp_path / "many.h5", 1000))
+    for (total, kept, opened), expected in zip([*loader, *loader], (1, 0), strict=True):
+        assert (total, opened) == (499_500, expected) and kept <= 600
+
+
+def many_files(paths):
+    files = [File(path) for path in paths]
+    total = sum(float(file["x"][0, 1]) for file in files)
+    total += sum(last_value(path) for path in paths)
+    return total, len(os.listdir("/proc/self/fd")) - open_in_hdf5()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_more_files_than_stay_mapped(path):
+    paths = [shutil.copy(path, f"{path}{number}") for number in range(400)]
+    settle()
+    loader = loader_of(partial(many_files, paths))
+    for total, descriptors in [*loader, *loader]:
+        assert total == 400 * 4000 and descriptors < 2 * 128 + 50
+
+
+def test_a_full_catalog_is_renewed_when_workers_start(path, monkeypatch):
+    monkeypatch.setattr(catalog, "_MAX_BYTES", 0)
+    monkeypatch.setattr(catalog, "_current", None)
+    small = catalog.current()
+    for number in range(8):
+        small.add(1, str(number), bytes([number]) * 500_000, number)
+    assert small.full and small.find(1, "7") is None and small.find(3, "1") is None
+    assert small.find(1, "1") == (b"\1" * 500_000, 1)
+    assert in_worker(last_value, path) == 3999 and not catalog.current().full
+
+
+def test_the_catalog_grows_into_its_larger_tables():
+    known = catalog.Catalog(catalog.arenas.Arena(32 << 20))
+    for number in range(50_000):
+        known.add(5, str(number), "value", number)
+    assert all(known.find(5, str(number)) == ("value", number) for number in range(50_000))
+
+
+@pytest.mark.slow
+def test_storage_needs_neither_torch_nor_tango():
+    program = Path(__file__).with_name("programs") / "storage_alone.py"
+    subprocess.run([sys.executable, program], check=True)
