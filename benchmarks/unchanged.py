@@ -1,0 +1,165 @@
+"""Dataset classes written for plain h5py, timed as they are beside torch's forked workers.
+
+Whole epochs are timed, with the start of their two workers, collation and transfer.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from torch.utils.data import DataLoader
+
+from benchmarks.measure import Effort
+from benchmarks.results import Row, Score
+from tango_safeloader import SafeDataLoader
+
+_SENSORS = ("action", "reward", "state/arm", "state/hand", "state/view")
+_EPISODES, _STEPS, _WINDOW = 200, 49, 10
+_STARTS = _STEPS - _WINDOW + 1
+_MOLECULES = 5_000
+_ROWS = 20_000
+_SIDE, _PATCH = 192, 64
+
+
+def _numbers(*shape: int, dtype: str = "f4") -> np.ndarray:
+    """Whole numbers, so that sums are exact, with enough noise to be worth compressing."""
+    return np.random.default_rng(1).integers(8, size=shape).cumsum(-1).astype(dtype)
+
+
+def _write_rows(file: h5py.File) -> None:
+    file.update(features=_numbers(_ROWS, 128), target=np.arange(_ROWS))
+
+
+def _read_row(file: h5py.File, index: int) -> dict[str, Any]:
+    return {"features": file["features"][index], "target": file["target"][index]}
+
+
+def _write_episodes(file: h5py.File) -> None:
+    values = _numbers(_STEPS, 16)
+    file.update({f"episode{n}/{name}": values + n for n in range(_EPISODES) for name in _SENSORS})
+
+
+def _read_window(file: h5py.File, index: int) -> dict[str, Any]:
+    episode, step = index // _STARTS, index % _STARTS
+    return {name: file[f"episode{episode}/{name}"][step : step + _WINDOW] for name in _SENSORS}
+
+
+def _write_molecules(file: h5py.File) -> None:
+    xyz, elements = _numbers(20, 3), _numbers(20)
+    for number in range(_MOLECULES):
+        file.create_group(str(number)).update(xyz=xyz, elements=elements, gap=float(number))
+
+
+def _read_molecule(file: h5py.File, index: int) -> dict[str, Any]:
+    molecule = file[str(index)]
+    return {name: molecule[name][()] for name in ("xyz", "elements", "gap")}
+
+
+def _write_volume(file: h5py.File) -> None:
+    values = _numbers(_SIDE, _SIDE, _SIDE, dtype="i2")
+    file.create_dataset("scan", data=values, chunks=(32, 32, 32), compression="gzip")
+
+
+def _read_patch(file: h5py.File, index: int) -> dict[str, Any]:
+    corner = [index * prime % (_SIDE - _PATCH) for prime in (17, 29, 43)]
+    return {"scan": file["scan"][tuple(slice(at, at + _PATCH) for at in corner)]}
+
+
+class Layout(NamedTuple):
+    write: Callable[[h5py.File], None]
+    read: Callable[[h5py.File, int], dict[str, Any]]
+    length: int
+    batch_size: int = 64
+
+
+ROWS = Layout(_write_rows, _read_row, _ROWS)
+EPISODES = Layout(_write_episodes, _read_window, _EPISODES * _STARTS)
+MOLECULES = Layout(_write_molecules, _read_molecule, _MOLECULES)
+VOLUME = Layout(_write_volume, _read_patch, 600, batch_size=4)
+
+
+class OpenedEachTime:
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self.path, self.read, self.length = str(path), layout.read, layout.length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        with h5py.File(self.path, "r") as file:
+            return self.read(file, index)
+
+
+class OpenedOnFirstUse(OpenedEachTime):
+    file = None
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        if self.file is None:
+            self.file = h5py.File(self.path, "r")
+        return self.read(self.file, index)
+
+
+class Held(OpenedOnFirstUse):
+    def __init__(self, path: Path, layout: Layout) -> None:
+        super().__init__(path, layout)
+        self.file = h5py.File(path, "r")
+
+
+def _epoch(loader: Iterable[dict[str, Any]]) -> tuple[float, float]:
+    """The seconds that it takes, and a sum over what it read."""
+    start, total = time.perf_counter(), 0.0
+    for batch in loader:
+        total += sum(values.numpy().sum(dtype="f8") for values in batch.values())
+    return time.perf_counter() - start, total
+
+
+def _compare(
+    folder: Path, effort: Effort, work: str, layout: Layout, opening: type, goal: float
+) -> Iterator[Row]:
+    # A file of its own, so that nothing is known of it in the first epoch.
+    path = folder / f"{layout.read.__name__}-{opening.__name__}.h5"
+    with h5py.File(path, "w") as file:
+        layout.write(file)
+    options: dict[str, Any] = dict(batch_size=layout.batch_size, shuffle=True, num_workers=2)
+    list(SafeDataLoader(range(1), num_workers=1))  # Starts the fork server, once for a whole run.
+    stock = DataLoader(opening(path, layout), multiprocessing_context="fork", **options)
+    safe = SafeDataLoader(opening(path, layout), **options)
+    theirs, ours = [], []
+    for turn in range(1 + effort.repeats):
+        if turn < 3:  # These are slow, and much alike.
+            seconds, wanted = _epoch(stock)
+            theirs.append(layout.length / seconds)
+        seconds, total = _epoch(safe)
+        ours.append(layout.length / seconds)
+        if total != wanted:
+            raise RuntimeError(f"{work}: the values differ from h5py's.")
+    against = Score("stock fork", statistics.median(theirs))
+    yield Row(work, "samples/s", Score("ours", statistics.median(ours[1:])), against, goal)
+    yield Row(f"{work}, first epoch", "samples/s", Score("ours", ours[0]), against, 1)
+
+
+def rows(folder: Path, effort: Effort) -> Iterator[Row]:
+    yield from _compare(folder, effort, "Rows, file held", ROWS, Held, 25)
+    yield from _compare(folder, effort, "Rows, opened on first use", ROWS, OpenedOnFirstUse, 25)
+
+
+def rows_reopened(folder: Path, effort: Effort) -> Iterator[Row]:
+    yield from _compare(folder, effort, "Rows, opened for each item", ROWS, OpenedEachTime, 50)
+
+
+def windows(folder: Path, effort: Effort) -> Iterator[Row]:
+    yield from _compare(folder, effort, "Episode windows, file held", EPISODES, Held, 20)
+    work = "Episode windows, opened for each item"
+    yield from _compare(folder, effort, work, EPISODES, OpenedEachTime, 35)
+
+
+def groups(folder: Path, effort: Effort) -> Iterator[Row]:
+    yield from _compare(folder, effort, "A group for each sample", MOLECULES, Held, 20)
+
+
+def patches(folder: Path, effort: Effort) -> Iterator[Row]:
+    yield from _compare(folder, effort, "gzip patches", VOLUME, OpenedOnFirstUse, 6)
