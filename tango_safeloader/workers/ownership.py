@@ -22,7 +22,8 @@ from tango_safeloader.pickling import paths
 from tango_safeloader.pickling.arrays import root_of
 from tango_safeloader.pickling.modules import is_library
 
-_MAX_DEPTH = 8  # A batch may refer to itself, or to all of a dataset.
+_MAX_DEPTH = 8  # A batch may refer to itself.
+_MAX_RECORD_DEPTH = 2  # A sample may refer to its neighbours, and so to all of a dataset.
 _LONG = 64  # A longer container in a sample is something that all share, such as a vocabulary.
 _RECORDS = (types.SimpleNamespace, collections.UserDict, collections.UserList)
 
@@ -47,15 +48,15 @@ def owned(batch: Any, stacked: bool = False, depth: int = 0) -> Any:
         changed = _changed(dict.items(batch), stacked, depth)
         return _copy_with(batch, changed, operator.setitem)
     if issubclass(cls, list | tuple):
-        if set(map(type, batch)) <= paths.ATOMS or not (
-            changed := _changed(enumerate(batch), False, depth)
-        ):
+        if set(map(type, batch)) <= paths.ATOMS:
+            return batch
+        if not (changed := _changed(enumerate(batch), False, depth)):
             return batch
         if issubclass(cls, list):
             return _copy_with(batch, changed, operator.setitem)
         values = [changed.get(index, value) for index, value in enumerate(batch)]
         return tuple.__new__(cls, values)  # A named tuple's own constructor takes them one by one.
-    if _is_record(cls):
+    if depth <= _MAX_RECORD_DEPTH and _is_record(cls):
         return _copy_with(batch, _changed(_fields(batch, depth), False, depth), object.__setattr__)
     return batch
 
@@ -65,9 +66,8 @@ def _is_record(cls: type) -> bool:
     """Whether instances are the user's own way to group values. A library's objects are left."""
     if issubclass(cls, _RECORDS) or dataclasses.is_dataclass(cls):
         return True
-    return not (
-        is_library(cls.__module__) or issubclass(cls, type | Dataset) or "__call__" in dir(cls)
-    )
+    holds_more = issubclass(cls, type | Dataset) or "__call__" in dir(cls)
+    return not (holds_more or is_library(cls.__module__))
 
 
 def _fields(record: Any, depth: int) -> Iterator[tuple[str, Any]]:
