@@ -1,8 +1,10 @@
 """The default collator, and one that pads."""
 
+import copy
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
 
@@ -31,6 +33,8 @@ class SafeCollator(DataCollator[Any]):
     """
 
     nested = False  # Not set on an instance unless it is true, so that step ids stay as they were.
+    _is_copied_later = False
+    """True in a worker, whose batches are copied on their way, so need not be in torch's memory."""
 
     def __init__(self, nested: Raw[bool | str] = False) -> None:
         if flag("nested", nested):
@@ -58,7 +62,7 @@ class SafeCollator(DataCollator[Any]):
     def _collate(self, values: list[Any]) -> Any:
         first = values[0]
         if isinstance(first, (np.ndarray, np.generic)):
-            return _stack_numpy(values)
+            return _stack_numpy(values, self._is_copied_later)
         if isinstance(first, torch.Tensor):
             return torch.stack(values)
         if isinstance(first, (int, float)):
@@ -124,7 +128,15 @@ def reads_columns(collate_fn: Any) -> bool:
     return type(collate_fn) in (SafeCollator, PadCollator)
 
 
-def _stack_numpy(values: list[Any]) -> Any:
+def for_worker(collate_fn: Any) -> Any:
+    """The collator, or a quicker copy of it, for batches that go straight to the main process."""
+    if reads_columns(collate_fn):
+        collate_fn = copy.copy(collate_fn)
+        collate_fn._is_copied_later = True
+    return collate_fn
+
+
+def _stack_numpy(values: list[Any], may_borrow: bool) -> Any:
     """A tensor, or the list itself if the values are ragged or torch has no such type."""
     first = values[0]
     if first.dtype.kind not in "biufc":
@@ -134,6 +146,9 @@ def _stack_numpy(values: list[Any]) -> Any:
             stacked = np.array(values)
         except ValueError:
             return values
+        if may_borrow and stacked.dtype is first.dtype and stacked.size:
+            with suppress(TypeError, ValueError):  # A type or byte order that torch lacks.
+                return torch.from_numpy(stacked)
         return _as_tensor(stacked, stacked.shape, stacked.dtype, values)
     arrays = list(map(np.asarray, values))
     dtypes = {array.dtype for array in arrays}
@@ -190,57 +205,56 @@ def _pad_value(value: Any) -> Any:
 def _pad(rows: Any, value: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """``rows`` is a list of arrays, tensors or lists, or a tensor if they are all of one length."""
     try:
-        lengths = np.fromiter(map(len, rows), _INT64, len(rows))
-    except TypeError:
+        lengths = [rows.shape[1]] * len(rows) if torch.is_tensor(rows) else list(map(len, rows))
+    except (TypeError, IndexError):
         raise InputError("it is a single value, with no axis to pad.") from None
-    joined = _joined(rows)
     try:
-        padded = joined.new_full((len(rows), int(lengths.max()), *joined.shape[1:]), value)
-        fits = (
-            joined.is_floating_point()
-            or joined.is_complex()
-            or joined.new_full((), value).item() == value
-        )
-    except (RuntimeError, OverflowError):
-        fits = False
-    if not fits:
-        raise InputError(f"it is {joined.dtype}, which cannot hold the value {value}.")
-    filled = np.arange(padded.shape[1]) < lengths[:, None]
-    if joined.is_cpu and not joined.requires_grad and joined.dtype is not torch.bfloat16:
-        padded.numpy()[filled] = joined.numpy()  # Several times faster than torch's.
+        padded = rows if torch.is_tensor(rows) else _padded(rows, lengths, value)
+    except InputError:
+        raise
+    except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+        raise InputError(f"its values must be numbers of one kind: {error}") from None
+    _require_room(padded.dtype, value)  # Whether or not this batch needed padding.
+    return padded, _as_tensor(lengths, (len(lengths),), _INT64)
+
+
+def _padded(rows: list[Any], lengths: list[int], value: Any) -> torch.Tensor:
+    if not isinstance(rows[0], (np.ndarray, torch.Tensor)):
+        joined, ends = _joined(rows), itertools.accumulate(lengths)
+        rows = [joined[end - length : end] for end, length in zip(ends, lengths, strict=True)]
+    # An empty row may have been made with another type or shape than the rest.
+    filled = list(itertools.compress(rows, lengths)) or rows[:1]
+    dtypes, others = {row.dtype for row in filled}, {tuple(row.shape[1:]) for row in filled}
+    if len(others) > 1:
+        raise InputError(f"its rows must be alike but for their first axis; got {sorted(others)}.")
+    shape = (len(rows), max(lengths), *others.pop())
+    if isinstance(filled[0], torch.Tensor):
+        padded = target = filled[0].new_empty(shape, dtype=reduce(torch.promote_types, dtypes))
+    elif (tensor := empty_tensor(shape, np.result_type(*dtypes))) is not None:
+        padded, target = tensor, tensor.numpy()  # type: ignore[assignment]
     else:
-        padded[torch.from_numpy(filled)] = joined
-    return padded, _as_tensor(lengths, lengths.shape, _INT64)
+        raise InputError(f"its values must be numbers; got {dtypes.pop()}.")
+    _require_room(padded.dtype, value)
+    target[...] = value
+    for place, length in enumerate(lengths):
+        if length:
+            target[place, :length] = rows[place]
+    return padded
 
 
-def _not_empty(rows: list[Any]) -> list[Any]:
-    """An empty row may have been made with another type or shape than the rest."""
-    return [row for row in rows if len(row)] or rows[:1]
+def _joined(rows: list[Any]) -> Any:
+    """The values of Python's lists end to end, in the type that collating them would give."""
+    values = [value for row in rows for value in row]
+    if values and isinstance(values[0], torch.Tensor):
+        return torch.stack(values)
+    if values and isinstance(values[0], (np.ndarray, np.generic)):
+        return np.array(values)
+    return torch.tensor(values, dtype=None if values else torch.int64, device="cpu").numpy()
 
 
-def _joined(rows: Any) -> torch.Tensor:
-    """The rows end to end, in the type that collating them would give."""
-    try:
-        if isinstance(rows[0], torch.Tensor):
-            return (
-                rows.flatten(0, 1)
-                if isinstance(rows, torch.Tensor)
-                else torch.cat(_not_empty(rows))
-            )
-        if not isinstance(rows[0], np.ndarray):
-            values = [value for row in rows for value in row]
-            if not values or not isinstance(values[0], (np.ndarray, np.generic, torch.Tensor)):
-                return torch.tensor(values, dtype=None if values else torch.int64, device="cpu")
-            return (
-                torch.stack(values)
-                if isinstance(values[0], torch.Tensor)
-                else _joined([np.array(values)])
-            )
-        joined = np.concatenate(_not_empty(rows))
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(
-            f"its values must be numbers, alike but for their first axis: {error}"
-        ) from None
-    if (tensor := _as_tensor(joined, joined.shape, joined.dtype)) is None:
-        raise InputError(f"torch has no tensors of {joined.dtype}.")
-    return tensor
+def _require_room(dtype: torch.dtype, value: Any) -> None:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        limits = None if dtype is torch.bool else torch.iinfo(dtype)
+        least, most = (limits.min, limits.max) if limits else (0, 1)
+        if not least <= value <= most or value != int(value):
+            raise InputError(f"it is {dtype}, which cannot hold the value {value}.")

@@ -99,7 +99,10 @@ def _read(fetcher: Fetcher, task: Task, theirs: Outcome) -> Reading | Failure:
         streams.load(theirs.generator_states or {})
         return fetcher.make_batch(task, reading)
 
-    result = streams.call_and_restore(read)
+    try:
+        result = streams.call_and_restore(read)
+    except Exception as error:  # Such as a generator that a worker_init_fn gave another type.
+        return Failure("The worker's batch cannot be read again.", [], error)
     outcome = result if type(result) is Outcome else Outcome(result)
     return outcome.fatal or {**reading, None: summarize(outcome.batch)}
 

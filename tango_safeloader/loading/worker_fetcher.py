@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import _DatasetKind, get_worker_info
 
-from tango_safeloader.loading.collate import reads_columns
+from tango_safeloader.loading.collate import for_worker, reads_columns
 from tango_safeloader.loading.columnar import columnar_source
 from tango_safeloader.loading.failures import PackedError
 from tango_safeloader.loading.fetching import Fetcher, Outcome, StreamFetcher, Task, holders
@@ -56,7 +56,8 @@ class WorkerFetcher:
         else:
             source = columnar_source(dataset) if reads_columns(stock.collate_fn) else None
             streams = self._streams() if self.seeded else None
-            fetcher = Fetcher(dataset, stock.collate_fn, batched, source, streams, self.skips)
+            collate_fn = for_worker(stock.collate_fn)
+            fetcher = Fetcher(dataset, collate_fn, batched, source, streams, self.skips)
             self._fetch = fetcher.make_batch
         return self
 

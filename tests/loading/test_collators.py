@@ -82,6 +82,15 @@ def test_small_and_large_arrays_are_stacked_alike(size):
         assert type(collated(np.ones(size), other)) is list
 
 
+def test_a_worker_collates_as_the_main_process_does():
+    dtypes = ["f4", ">i2", "u8", "q", "?", "c8", "g"]
+    items = [{t: np.full(3, n, t) for t in dtypes} | {"n": np.int8(n)} for n in range(4)]
+    (here,), (there,) = (list(SafeDataLoader(items, 4, num_workers=count)) for count in (0, 1))
+    assert type(here.pop("g")) is type(there.pop("g"))
+    assert_same(there, here)
+    assert all(t.data_ptr() % 64 == 0 and t.untyped_storage().resizable() for t in there.values())
+
+
 def test_nested_dicts_are_collated_if_asked():
     items = [{"a": {"b": {"c": np.ones(2) * n}, "name": "x"}, "n": n} for n in range(2)]
     assert SafeCollator()(items)["a"] == [item["a"] for item in items]
