@@ -33,7 +33,7 @@ class Failure:
         """The user's error, of its own class, and now saying which sample failed."""
         error, trace = self.error, ""
         if isinstance(error, PackedError):
-            error, trace = error.unpack(), error.trace
+            trace, error = error.trace, error.unpack()
         _annotate(error, f"{self.event} {diagnosis}".rstrip(), trace)
         return error
 
@@ -161,6 +161,7 @@ def _built_in_base(cls: type) -> Any:
 
 
 def _subclasses(cls: type) -> Iterator[Any]:
+    subclass: type
     for subclass in type.__subclasses__(cls):
         yield subclass
         yield from _subclasses(subclass)

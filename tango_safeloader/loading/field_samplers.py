@@ -1,7 +1,7 @@
 """Samplers that go by one field of the samples: its value, or its length."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -226,7 +226,7 @@ def _as_class(value: Any) -> Any:
         value = values[0]
     if isinstance(value, float) and not value.is_integer():
         raise InputError(f"is {value}, and a class must be a whole number or a name.")
-    if not type(value).__hash__:
+    if not isinstance(value, Hashable):
         raise InputError(f"is a {type(value).__name__}, and a class must be a number or a name.")
     return value
 

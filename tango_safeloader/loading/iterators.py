@@ -4,7 +4,7 @@ import copy
 import os
 import sys
 import traceback
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import nullcontext
 from time import perf_counter
 from types import SimpleNamespace
@@ -42,7 +42,7 @@ class _EpochIterator:
     _next_data: Callable[[], Any]
     _num_yielded: int
     _num_workers: int
-    _task_info: Container[int] = ()
+    _task_info: dict[int, Any] = {}
     """The tasks whose results torch has yet to give. There are none without workers."""
 
     @property

@@ -132,7 +132,9 @@ def _fetcher_maker(settings: Settings, twins: Twins | None) -> Callable[[], Fetc
     batched, skips = settings._auto_collation, bool(settings.skip_errors)
 
     def make() -> Fetcher:
-        streams = twins and Streams(twins.update(holders(dataset, collate_fn)), twins.names)
+        streams = None
+        if twins is not None:
+            streams = Streams(twins.update(holders(dataset, collate_fn)), twins.names)
         return Fetcher(dataset, collate_fn, batched, source, streams, skips)
 
     return make

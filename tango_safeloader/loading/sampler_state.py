@@ -107,11 +107,11 @@ def _copy(value: Any) -> Any:
 
 def _assign(attributes: dict[str, Any], name: str, value: Any) -> None:
     """Keeps the present object where it can, since the user's code may hold and change it too."""
-    present = attributes.get(name)
+    present: Any = attributes.get(name)
     if isinstance(value, dict) and isinstance(present, dict):
         present.clear()
         present.update(value)
     elif isinstance(value, list) and isinstance(present, list):
         present[:] = value
-    elif type(value) is not type(present) or not np.array_equal(value, present):
+    elif not (isinstance(present, type(value)) and np.array_equal(value, present)):
         attributes[name] = value

@@ -62,7 +62,7 @@ def name_twins(generators: Mapping[str, Any], known: Mapping[str, str]) -> dict[
 
 
 def _digest(state: Any) -> int:
-    data = state.numpy() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+    data = state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
     return xxhash.xxh3_128_intdigest(data)
 
 

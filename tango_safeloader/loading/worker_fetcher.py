@@ -10,7 +10,14 @@ from torch.utils.data import _DatasetKind, get_worker_info
 from tango_safeloader.loading.collate import for_worker, reads_columns
 from tango_safeloader.loading.columnar import columnar_source
 from tango_safeloader.loading.failures import PackedError
-from tango_safeloader.loading.fetching import Fetcher, Outcome, StreamFetcher, Task, holders
+from tango_safeloader.loading.fetching import (
+    Fetcher,
+    Outcome,
+    Reading,
+    StreamFetcher,
+    Task,
+    holders,
+)
 from tango_safeloader.loading.generators import find_generators
 from tango_safeloader.loading.seeding import Streams, derive, name_twins
 from tango_safeloader.loading.verify import summarize
@@ -33,7 +40,9 @@ class WorkerFetcher:
 
     def __call__(self) -> None:
         self.set_up_storage()
-        self._worker: Any = get_worker_info()
+        worker = get_worker_info()
+        assert worker is not None
+        self._worker = worker
         if not (self.seeded or self.streamed):
             # Each worker has a copy of the same generators, and would repeat the same draws.
             self._streams(include_global=False).seed(derive(self._worker.seed))
@@ -43,6 +52,7 @@ class WorkerFetcher:
         result = self._fetch_and_summarize(task) if self._is_first else self._fetch(task)
         if type(result) is Outcome:
             for failure in filter(None, (*result.skipped, result.fatal)):
+                assert isinstance(failure.error, Exception)
                 failure.error = PackedError(failure.error, self._worker.id, self.any_class)
         return result
 
@@ -67,7 +77,8 @@ class WorkerFetcher:
         return Streams(stored, self.twins, include_global)
 
     def _fetch_and_summarize(self, task: Task) -> Outcome:
-        self._is_first, reading = False, {}
+        self._is_first = False
+        reading: Reading = {}
         states = None if self.seeded else self._streams().export()
         result = self._fetch(task, reading)
         outcome = result if type(result) is Outcome else Outcome(result)

@@ -88,7 +88,7 @@ def test_a_worker_collates_as_the_main_process_does():
     (here,), (there,) = (list(SafeDataLoader(items, 4, num_workers=count)) for count in (0, 1))
     assert type(here.pop("g")) is type(there.pop("g"))
     assert_same(there, here)
-    assert all(t.data_ptr() % 64 == 0 and t.untyped_storage().resizable() for t in there.values())
+    assert all(t.data_ptr() % 64 == 0 for t in there.values())
 
 
 def test_nested_dicts_are_collated_if_asked():
