@@ -38,6 +38,13 @@ CHANGES = (
         *_IMPORT,
     ),
     Change(
+        "handles.families.hdf5_proxies",
+        "anndata's IORegistry.get_read",
+        "It finds a reader by an element's exact type, so refuses proxies",
+        "When anndata is imported",
+        "Never: it only turns errors into successes",
+    ),
+    Change(
         "steps.tango_fixes",
         "Tango's EnvironmentMetadata.__init__",
         "It fails without pkg_resources, and in a repository with no commit or origin",
@@ -56,6 +63,13 @@ CHANGES = (
         "Tango prints a dozen frames above an error in a config",
         "When a config is refused under `tango run`",
         "Ends with the process, which is about to exit",
+    ),
+    Change(
+        "steps.resuming",
+        "Tango's train._cycle_through_epochs",
+        "It resumes by reading every batch that is already done",
+        "While safeloader::train runs",
+        "When the step, or the rank, ends",
     ),
     Change(
         "steps.mixin",
@@ -129,8 +143,6 @@ FORK_HOOKS = {
     "storage.arenas": "The child allocates from a segment of its own, and makes a new thread lock",
     "handles.slots": "The child opens its own files, and makes new locks",
     "datasets.sources": "Caches are made before the fork, so that the child shares them",
-    "storage.cache_memory": "The child allocates from a segment of its own",
-    "storage.chunk_cache": "The child makes new thread locks",
     "storage.threads": "The child makes a new thread pool",
     "loading.seeding": "The child makes a new lock for the global generators",
     "workers.process": "The child makes a new lock for starting processes",

@@ -16,6 +16,10 @@ from harness import ROOT, SUPPORT, Project
 
 RELEASES = {"format 1": "8174e10df842b2dd12f5c97ae9f64a082ec03ec5"}
 PROGRAM = Path(__file__).parent / "programs" / "pinned.py"
+# safeloader::eval averaged its batches' means, so it and the steps after it have new ids.
+CORRECTED_IDS = {
+    f"{config}/{step}" for config in ("quickstart", "own_file") for step in ("evaluate", "report")
+}
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -44,5 +48,6 @@ def seen(request, tmp_path_factory):
 def test_results_ids_and_streams_are_as_released(seen):
     assert [name for name, right in seen.now["results"]["handles"].items() if not right] == []
     assert seen.now["results"] == seen.then["results"]
-    assert seen.now["ids"] == seen.then["ids"]
+    changed = {name for name, id in seen.then["ids"].items() if seen.now["ids"][name] != id}
+    assert changed == CORRECTED_IDS
     assert seen.now["streams"] == seen.then["streams"]
