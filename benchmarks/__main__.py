@@ -6,11 +6,34 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks import overheads, reading, report, scaling, startup
+from benchmarks import (
+    batches,
+    layouts,
+    loading,
+    overheads,
+    reading,
+    report,
+    scaling,
+    startup,
+    steps,
+    unchanged,
+)
 from benchmarks.measure import Effort
 
 QUESTIONS = {
-    "How much faster is an unchanged h5py dataset?": {"unchanged": reading.unchanged},
+    "How much faster is an unchanged h5py dataset?": {
+        "own-rows": unchanged.rows,
+        "own-reopened": unchanged.rows_reopened,
+        "own-windows": unchanged.windows,
+        "own-groups": unchanged.groups,
+        "own-patches": unchanged.patches,
+        "unchanged": reading.unchanged,
+    },
+    "How much faster is a layout in a config than a class written for it?": {
+        "windows": layouts.windows,
+        "ragged": layouts.ragged,
+        "crops": layouts.crops,
+    },
     "How fast does `HDF5Dataset` read rows?": {
         "vectors": reading.vectors,
         "images": reading.images,
@@ -20,15 +43,26 @@ QUESTIONS = {
         "larger-than-cache": reading.larger_than_cache,
         "transform": reading.transform,
     },
-    "What does ten times the data cost?": {"ten-times": scaling.ten_times},
+    "What does ten times the data cost?": {
+        "ten-times": scaling.ten_times,
+        "opening": layouts.opening,
+    },
     "How quickly do workers start?": {
         "startup": startup.epochs,
         "large-array": startup.large_array,
     },
     "What does the loader itself cost?": {
         "transfer": overheads.transfer,
+        "small-batches": batches.small_batches,
+        "collate": loading.collating,
         "seed": overheads.seeding,
         "check": overheads.checking,
+        "check-records": batches.checking_records,
+    },
+    "What do resuming and predicting cost?": {
+        "resume-loader": loading.resuming,
+        "resume-run": steps.resuming_a_run,
+        "predict": steps.predicting,
     },
 }
 BENCHMARKS = {name: run for group in QUESTIONS.values() for name, run in group.items()}
