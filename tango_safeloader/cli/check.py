@@ -21,7 +21,7 @@ from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.loading.verify import difference
 from tango_safeloader.machine import usable_cpus
 from tango_safeloader.pickling.checker import FORK_HAZARD, Handle, format_handles
-from tango_safeloader.steps.graph import Config, ConfigStep, Results, open_workspace, skip_hashing
+from tango_safeloader.steps.graph import Config, ConfigStep, Results
 from tango_safeloader.steps.trial import try_step
 from tango_safeloader.steps.validation import LoaderPlan, plan_step
 
@@ -46,15 +46,12 @@ class Finding:
 @click.argument("config", type=click.Path(exists=True, dir_okay=False))
 @config_options
 @click.option("--workers", is_flag=True, help="Start a real worker for each dataset.")
-def check(config: str, as_json: bool, workers: bool, workspace: str | None, **options: Any) -> None:
+def check(config: str, as_json: bool, workers: bool, **options: Any) -> None:
     """Show each step's loaders, handles and problems. Exits with 1 if there is a problem."""
     try:
         with users_output_aside(), errors_reported():
             loaded = load_config(config, **options)
-            results = Results(open_workspace(workspace, loaded.settings) if workspace else None)
-            if results.workspace is None:
-                skip_hashing(loaded)
-            findings = [_examine(step, results, workers) for step in loaded.steps]
+            findings = [_examine(step, loaded.results, workers) for step in loaded.steps]
     except click.ClickException as error:
         if as_json:
             click.echo(json.dumps({"ok": False, "error": error.message, "steps": []}))

@@ -24,7 +24,6 @@ from tango_safeloader.cli.measure import Measurement, measure, seconds_per_sampl
 from tango_safeloader.errors import InputError, printable
 from tango_safeloader.inputs import integer
 from tango_safeloader.machine import usable_cpus
-from tango_safeloader.steps.graph import Results, open_workspace, skip_hashing
 
 _CONFIG_ENDINGS = (".jsonnet", ".json", ".yml", ".yaml")
 _CLOSE_ENOUGH = 0.9  # The fewest workers that reach this share of the best speed are recommended.
@@ -84,11 +83,11 @@ def profile(
 
 
 def _subject(
-    source: str, fields: Sequence[str], step: str | None, workspace: str | None, **given: Any
+    source: str, fields: Sequence[str], step: str | None, **given: Any
 ) -> subjects.Subject:
     layout = {key: v for key in ("groups", "window", "stride", "crop") if (v := given.pop(key))}
     if not source.lower().endswith(_CONFIG_ENDINGS):
-        if step or workspace:
+        if step or given["workspace"]:
             raise InputError("--step and --workspace need a config, not a data file.")
         if crop := layout.get("crop"):
             random_crop = {"shape": crop.split(","), "at": "random"}
@@ -96,11 +95,7 @@ def _subject(
         return subjects.from_file(source, [_object("--field", f) or f for f in fields], layout)
     if layout:
         raise InputError(f"--{next(iter(layout))} is for a data file. A config has its own layout.")
-    config = load_config(source, **given)
-    results = Results(open_workspace(workspace, config.settings), runs_uncached=True)
-    if results.workspace is None:
-        skip_hashing(config)
-    return subjects.from_config(config, results, step)
+    return subjects.from_config(load_config(source, needs_data=True, **given), step)
 
 
 def _object(option: str, text: str) -> dict[str, Any] | None:

@@ -92,12 +92,13 @@ def _refuse_repeated_groups(path: str, sizes: Mapping[str, int]) -> None:
             )
 
 
-def from_config(config: Config, results: Results, wanted: str | None) -> Subject:
+def from_config(config: Config, wanted: str | None) -> Subject:
     """The wanted step's loader, or else the first whose dataset can be had."""
     if wanted is not None:
         refuse_unknown([wanted], [step.name for step in config.steps], "step")
     steps = [step for step in config.steps if wanted in (None, step.name)]
     missing: list[Step[Any]] = []
+    results = config.results
     for step in [step for step in steps if _lazy_loaders(step)] or steps[::-1]:
         if step.error is not None:
             raise InputError(step.error)

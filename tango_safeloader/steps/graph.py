@@ -81,7 +81,7 @@ class ConfigStep:
 class Config:
     steps: list[ConfigStep]
     packages: list[str]
-    settings: TangoGlobalSettings
+    results: Results
 
 
 class _Unreadable(Step[Any]):
@@ -92,9 +92,18 @@ class _Unreadable(Step[Any]):
 
 
 def read_config(
-    path: str, packages: Sequence[str], overrides: str, variables: Sequence[str], settings: str
+    path: str,
+    packages: Sequence[str],
+    overrides: str,
+    variables: Sequence[str],
+    settings: str | None,
+    workspace: str | None,
+    needs_data: bool = False,
 ) -> Config:
-    """Like ``tango run``, this sets the settings' environment variables and imports modules."""
+    """Like ``tango run``, this sets the settings' environment variables and imports modules.
+
+    With ``needs_data``, the settings' workspace is the default, and uncached steps may be run.
+    """
     found = TangoGlobalSettings.find_or_default(settings)
     for name, value in (found.environment or {}).items():
         if name not in EnvVarNames.values():  # Tango ignores its own variables there.
@@ -108,10 +117,12 @@ def read_config(
     _check_settings(found)
     configs = params.pop("steps")
     params.assert_empty("'tango run'")
-    return Config(list(_read_steps(configs)), modules, found)
+    opened = _open_workspace(workspace, found) if workspace or needs_data else None
+    steps = list(_read_steps(configs, needs_ids=opened is not None))
+    return Config(steps, modules, Results(opened, runs_uncached=needs_data))
 
 
-def open_workspace(url: str | None, settings: TangoGlobalSettings) -> Workspace | None:
+def _open_workspace(url: str | None, settings: TangoGlobalSettings) -> Workspace | None:
     """The workspace that ``tango run`` would use, if any. A missing folder is not created."""
     keys = settings.workspace or {}
     if url is None and not keys:
@@ -132,7 +143,7 @@ def _check_settings(settings: TangoGlobalSettings) -> None:
             components.resolve(f"{settings.path}: {name}", keys, registry)
 
 
-def _read_steps(configs: Params) -> Iterator[ConfigStep]:
+def _read_steps(configs: Params, needs_ids: bool) -> Iterator[ConfigStep]:
     needs = {name: StepGraph._find_step_dependencies(config) for name, config in configs.items()}
     StepGraph._check_unsatisfiable_dependencies(needs)
     steps: dict[str, Step[Any]] = {}
@@ -143,6 +154,8 @@ def _read_steps(configs: Params) -> Iterator[ConfigStep]:
         try:
             config = StepGraph._replace_step_dependencies(config, steps)
             step = Step.from_params(config, step_name=name)
+            if type(step) is HDF5Step and not needs_ids:  # Hashing large files takes minutes.
+                step.unique_id_cache = f"HDF5Step-{len(steps)}"
             keys = step._step_keys(step.kwargs) if isinstance(step, SafeLoaderStep) else None
             found = ConfigStep(name, kind, step, keys)
         except Exception as error:
@@ -151,10 +164,3 @@ def _read_steps(configs: Params) -> Iterator[ConfigStep]:
             checking_only.reset(token)
         steps[name] = found.step
         yield found
-
-
-def skip_hashing(config: Config) -> None:
-    """With no workspace to look in, ids do not matter, and hashing large files takes minutes."""
-    for each in config.steps:
-        if type(each.step) is HDF5Step:
-            each.step.unique_id_cache = f"HDF5Step-{id(each)}"

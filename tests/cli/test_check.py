@@ -186,6 +186,7 @@ def test_check_follows_tangos_settings_and_escapes_what_it_prints(project, rows_
     assert "num_workers 3 (from TANGO_SAFELOADER_NUM_WORKERS)" in output
     assert output.splitlines()[-1] == "Problems in: bad"
     assert "\x1b" not in output
+    assert "Hashing" not in output
     settings = project.write("other.yml", "workspace: {type: locl}")
     output = command(project, "check", project.config(), "--settings", settings, fails=True)
     assert "Did you mean 'local'" in output

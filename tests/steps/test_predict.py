@@ -1,5 +1,6 @@
-"""safeloader::predict in this process. Its ranks and kills are in test_whole_run.py."""
+"""safeloader::predict. Kills are in test_whole_run.py."""
 
+import json
 import os
 import shutil
 import tracemalloc
@@ -175,3 +176,12 @@ def test_writing_and_joining_hold_no_rows_in_memory(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 16 * rows.nbytes
     finally:
         tracemalloc.stop()
+
+
+def test_ranks_store_what_one_process_does_and_share_the_limit_on_errors(project):
+    project.script("predict_with_ranks.py")
+    found = json.loads((project.folder / "found.json").read_text())
+    assert found["one"] == found["more than the batches"]
+    assert found["one"]["name"] == [f"b'row {index}'" for index in (1, 2, 3, 4, 6)]
+    assert (len(set(found["one"]["twice"])), found["one"]["skipped"]) == (5, [0, 5])
+    assert "skip_errors is 1, but 2 samples failed" in found["over the limit"]
