@@ -1,8 +1,6 @@
 """Windows, ragged rows and crops from a config's keys, against a class written for each."""
 
-import itertools
 import shutil
-import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +18,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from benchmarks import peers
 from benchmarks.data import BATCH
 from benchmarks.layout_datasets import Crops, Texts, Windows, pad_texts
-from benchmarks.measure import Contender, Effort, Setup, Trial, compare, interleave, isolated
+from benchmarks.measure import Contender, Effort, Setup, Trial, compare, isolated
 from benchmarks.results import Row, Score
 from tango_safeloader import HDF5Dataset, SafeDataLoader
 
@@ -34,8 +32,8 @@ _STEP_SHAPES = {
     "dones": (),
 }
 _TEXTS = 50_000
-_VOLUMES, _SIDE, _CHUNK, _CROP, _CROP_BATCH = 48, 128, 32, 64, 4
-_CROPS_OF_EACH = 16
+_VOLUMES, _SIDE, _CHUNK, _CROP, _CROP_BATCH = 32, 192, 32, 64, 4
+_CROPS_OF_EACH = 32
 
 MakeLoader = Callable[[], Iterable[Any]]
 
@@ -185,7 +183,7 @@ def crops(folder: Path, effort: Effort) -> Iterator[Row]:
     work = f"{_CROP}³ crops from gzip volumes"
     scores = compare({THEIRS: own(scans, 1), OURS: _ours(partial(first_epoch, scans, 1))}, effort)
     yield Row(f"{work}, 1 of each: first epoch", "samples/s", scores[OURS], scores[THEIRS], 3)
-    few, kept = scans[: _VOLUMES // 4], f"{THEIRS}, persistent"
+    few, kept = scans[: _VOLUMES // 8], f"{THEIRS}, persistent"
     contenders = {
         THEIRS: own(few, _CROPS_OF_EACH),
         kept: own(few, _CROPS_OF_EACH, persistent=True),
@@ -198,46 +196,44 @@ def crops(folder: Path, effort: Effort) -> Iterator[Row]:
     yield Row(f"{work}: later epochs", "samples/s", scores[OURS], scores[THEIRS], 8, [scores[kept]])
 
 
-def opening(folder: Path, effort: Effort) -> Iterator[Row]:
-    """Each trial opens new copies, so that nothing is remembered of them."""
-    shapes, copies = {"state": (4,), "actions": (2,)}, itertools.count()
-    options: dict[str, Any] = dict(fields=list(shapes), groups="data/demo_*", window=4)
-
-    def per_source(model: str, files: int, sources: int) -> float:
-        (place := folder / f"copy{next(copies)}").mkdir()
+def _opening(folder: Path, unit: str, few: int) -> Row:
+    """Few and ten times as many sources, each opened once: afterwards they would be remembered."""
+    scores = []
+    for count in (1, few, 10 * few):  # The first only warms up.
+        groups, files = (count, 1) if unit == "groups" else (1, count)
+        (place := folder / f"{count} {unit}").mkdir()
+        model = _write_episodes(place / "model", [8] * groups, {"state": (4,)})
         for number in range(files):
             shutil.copyfile(model, place / f"{number}.h5")
         time.sleep(0.1)  # A file that has only just been written is waited for.
         start = time.perf_counter()
-        HDF5Dataset(place / "*.h5", **options)
-        took = time.perf_counter() - start
-        shutil.rmtree(place)
-        return took / sources * 1e6
+        HDF5Dataset(place / "*.h5", "state", groups="data/demo_*", window=4)
+        scores.append(Score(f"{count:,} {unit}", (time.perf_counter() - start) / count * 1e6))
+    _, tenth, many = scores
+    work = f"Opening {many.name}: time for each"
+    return Row(work, "µs", replace(many, name=OURS), tenth, 0.8, contest=False)
 
-    models = {n: _write_episodes(folder / f"{n}.h5", [8] * n, shapes) for n in (1, 2_000, 20_000)}
-    for unit, few in (("groups", 2_000), ("files", 300)):
-        trials = {
-            f"{count:,} {unit}": partial(per_source, models[count], 1, count)
-            if unit == "groups"
-            else partial(per_source, models[1], count, count)
-            for count in (10 * few, few)
-        }
-        times = interleave(trials, effort.repeats)
-        many, tenth = (Score(name, statistics.median(each)) for name, each in times.items())
-        work = f"Opening {many.name}: time for each"
-        yield Row(work, "µs", Score(OURS, many.value), tenth, 0.8, contest=False)
 
-    def index_kilobytes(steps: int) -> float:
-        path = _write_episodes(folder / f"steps{steps}.h5", [steps] * _EPISODES, shapes)
+def many_groups(folder: Path, effort: Effort) -> Iterator[Row]:
+    yield _opening(folder, "groups", 2_000)
+
+
+def many_files(folder: Path, effort: Effort) -> Iterator[Row]:
+    yield _opening(folder, "files", 300)
+
+
+def index_memory(folder: Path, effort: Effort) -> Iterator[Row]:
+    def kilobytes(steps: int) -> float:
+        path = _write_episodes(folder / f"{steps} steps.h5", [steps] * _EPISODES, {"state": (4,)})
         tracemalloc.start()
-        split = HDF5Dataset(path, **options).split({"train": 0.8, "test": 0.2}, "group")
-        held = tracemalloc.get_traced_memory()[0]
+        dataset = HDF5Dataset(path, "state", groups="data/demo_*", window=4)
+        dataset.split({"train": 0.8, "test": 0.2}, "group")
+        peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        del split
-        return held / 1e3
+        return peak / 1e3
 
-    tenth, many = (
-        Score("a tenth of the windows", index_kilobytes(500)),
-        Score(OURS, index_kilobytes(5_000)),
+    kilobytes(5)  # Warms up.
+    tenth, many = Score("a tenth of the windows", kilobytes(500)), Score(OURS, kilobytes(5_000))
+    yield Row(
+        "Opening and splitting a million windows: memory", "KB", many, tenth, 0.9, contest=False
     )
-    yield Row("The index of a million windows", "KB", many, tenth, 0.9, contest=False)

@@ -2,9 +2,8 @@
 
 import operator
 import sys
-from abc import ABCMeta
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch.utils.data import Subset
@@ -25,10 +24,11 @@ from tango_safeloader.loading.columnar import ColumnarDataset, empty_tensor
 Transform = Callable[[dict[str, Any]], Any]
 
 
-class _NamedByPackage(ABCMeta):
+class _NamedByPackage(type(Protocol)):  # type: ignore[misc]
     """Stored pickles and step ids take ``tango_safeloader.HDF5Dataset`` from ``__module__``.
 
     ``inspect`` looks for a class's source in that module's file, so it alone is told the real one.
+    The base is a kind of ``ABCMeta`` that lets a user's subclass also derive from a ``Protocol``.
     """
 
     def __getattribute__(cls, name: str) -> Any:

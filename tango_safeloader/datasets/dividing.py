@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tango_safeloader import machine
 from tango_safeloader.datasets.columns import as_array
 from tango_safeloader.datasets.fields import Field
 from tango_safeloader.datasets.lookup import natural_order
@@ -19,6 +20,8 @@ from tango_safeloader.inputs import located
 
 KEYWORDS = ("row", "file", "group", "order")
 _FIRST_IN_ORDER = ("train", "validation", "test")
+_BYTES_TO_DEAL = 16  # For each sample: its place in a permutation, and in a split.
+_ALWAYS_TRIED_BYTES = 4 << 30
 
 
 class Share(NamedTuple):
@@ -100,6 +103,11 @@ def _by_sample(
 ) -> dict[str, Share]:
     """The samples at a stride that divides all the splits' are dealt out. Each keeps its own."""
     samples = Samples(table.samples.ranges, table.samples.window, math.gcd(*strides.values()))
+    if samples.length * _BYTES_TO_DEAL > max(machine.available_memory(), _ALWAYS_TRIED_BYTES):
+        raise InputError(
+            f"there is not enough memory to deal out {samples.length:,} samples one by one. Use "
+            "split_by 'order', 'group' or 'file', which need none for each sample."
+        )
     dealt = _deal(samples.length, fractions, seed, "rows" if samples.window is None else "samples")
     shares = {}
     for name in fractions:

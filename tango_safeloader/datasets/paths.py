@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import h5py
@@ -55,7 +56,8 @@ def _matches(entry: Any) -> list[Any]:
     path = os.path.abspath(pattern)
     if os.path.isfile(path):  # Before globbing, as a name may hold brackets.
         return [path]
-    refuse_url(written)
+    # pathlib makes one slash of a URL's two.
+    refuse_url(written.replace(":/", "://", 1) if isinstance(entry, PurePath) else written)
     if os.path.isdir(path):
         example = os.path.join(written, "*.h5")
         raise InputError(f"{written!r} is a folder. Name the files in it: {example!r}")

@@ -4,7 +4,7 @@ import numpy as np
 
 from tango_safeloader.datasets.survey import RowLayout
 from tango_safeloader.datasets.table import Table
-from tango_safeloader.handles.slots import file_bound
+from tango_safeloader.storage.open_files import file_bound
 
 _CONTIGUOUS_BLOCK_BYTES = 1 << 20
 _SLOW_CHUNK_ROWS = 4

@@ -105,6 +105,10 @@ class FileSurvey:
             self.lengths.append(source.length())
             self.layouts.append(known.setdefault(layouts := tuple(source.layouts), layouts))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FileSurvey":
+        """Tango copies a step, which holds its surveys, for each reference to it in a config."""
+        return self
+
 
 class _Source:
     """Checks the fields of one source, and notes what it finds in the file's survey."""

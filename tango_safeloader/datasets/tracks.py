@@ -161,11 +161,13 @@ class TrackReader:
 
     def read_spans(self, array: Array, starts: np.ndarray, stops: np.ndarray) -> list[Any]:
         """The rows from each start to its stop."""
+        spans = zip(starts.tolist(), stops.tolist(), strict=True)
+        if not self.track.axis and (mapped := array.mapped()) is not None:
+            return [mapped[start:stop].copy() for start, stop in spans]
         lengths = stops - starts
         ends = lengths.cumsum()
         if self.track.axis or ends[-1] > _SHORT_SPAN * len(ends):
-            spans = map(slice, starts.tolist(), stops.tolist())
-            return [self.read_selection(array, [span]) for span in spans]
+            return [self.read_selection(array, [slice(*span)]) for span in spans]
         rows = np.arange(ends[-1]) + (stops - ends).repeat(lengths)
         joined = array.read_rows(rows)
         return [joined[start:stop] for start, stop in pairwise([0, *ends.tolist()])]

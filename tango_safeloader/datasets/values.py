@@ -46,6 +46,8 @@ class Packing(NamedTuple):
     offset: Any
     missing: tuple[Any, ...]
     unsigned: bool
+    dtype: np.dtype[Any]
+    """The type of the attributes, and so the narrowest that the values may have."""
 
     @classmethod
     def of(cls, attrs: h5py.AttributeManager) -> "Packing":
@@ -55,21 +57,25 @@ class Packing(NamedTuple):
                 raise InputError(f"its attribute {name} must be one number; it is {value!r}.")
             return value
 
+        scale, offset = number("scale_factor", np.float32(1)), number("add_offset", np.float32(0))
         markers = [np.ravel(attrs[n]) for n in ("_FillValue", "missing_value") if n in attrs]
+        missing = tuple(
+            value for values in markers if values.dtype.kind in "iuf" for value in values
+        )
+        unsigned = str(attribute(attrs.get("_Unsigned", ""))).lower() == "true"
         return cls(
-            number("scale_factor", np.float32(1)),
-            number("add_offset", np.float32(0)),
-            tuple(value for values in markers if values.dtype.kind in "iuf" for value in values),
-            str(attribute(attrs.get("_Unsigned", ""))).lower() == "true",
+            scale, offset, missing, unsigned, np.result_type(np.float32, scale.dtype, offset.dtype)
         )
 
     def unpack(self, stored: Any) -> Any:
         stored = np.asarray(stored)
-        missing = np.isin(stored, np.array(self.missing).astype(stored.dtype))
+        # A marker such as 1e20 may be written more precisely than the floats that it stands among.
+        markers = np.array(self.missing, stored.dtype if stored.dtype.kind == "f" else None)
+        missing = np.isin(stored, markers)
         if self.unsigned and stored.dtype.kind == "i":
             stored = stored.view(stored.dtype.str.replace("i", "u"))
-        dtype = np.result_type(np.float32, stored.dtype, self.scale.dtype, self.offset.dtype)
-        values = stored.astype(dtype)
+            missing |= np.isin(stored, markers)
+        values = stored.astype(np.result_type(self.dtype, stored.dtype))
         values *= self.scale
         values += self.offset
         values[missing] = np.nan

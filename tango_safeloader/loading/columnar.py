@@ -53,11 +53,6 @@ class Source(NamedTuple):
     rows: np.ndarray | None
     """The dataset's row for each index of the outermost ``Subset``. ``None`` if there is none."""
 
-    def describe_sample(self, index: int) -> str:
-        if self.rows is not None and not -len(self.rows) <= index < len(self.rows):
-            return "out of range"
-        return self.dataset._describe_sample(index if self.rows is None else int(self.rows[index]))
-
     def field_values(self, key: str) -> np.ndarray:
         return self.dataset._field_values(key, self.rows)
 

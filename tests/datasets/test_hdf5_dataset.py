@@ -24,7 +24,7 @@ from tango_safeloader.errors import (
     SafeLoaderWarning,
     UnpicklableError,
 )
-from tango_safeloader.handles.slots import file_bound
+from tango_safeloader.storage.open_files import file_bound
 
 GZIP = dict(chunks=(8, 512), compression="gzip")
 STORAGE = pytest.mark.parametrize("storage", [{}, GZIP], ids=["contiguous", "gzip"])

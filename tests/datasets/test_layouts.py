@@ -6,8 +6,11 @@ import json
 import logging
 import pickle
 import re
+import traceback
 import tracemalloc
 import zlib
+from pathlib import PurePosixPath
+from typing import Protocol
 
 import h5py
 import numpy as np
@@ -17,7 +20,6 @@ from tango.common.det_hash import det_hash
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader
 from tango_safeloader.errors import HandleError, InputError
-from tango_safeloader.loading.columnar import columnar_source
 
 WHERE = {"group": {"origin": "group"}, "row": {"origin": "row"}}
 LENGTHS = {10: 6, 2: 4, 1: 2, 30: 10}
@@ -141,6 +143,8 @@ def test_the_index_does_not_grow_with_the_samples(tmp_path):
     assert [len(part) for part in parts] == [2 * 10**12 - 4, 2 * 10**12 - 8]
     assert peak < 5e6 and len(stored) < 2000
     assert parts[1][-1]["x"].tolist() == [3, 3, 3]
+    with pytest.raises(InputError, match="not enough memory to deal out 3,999,999,999,992 samples"):
+        dataset.split({"train": 0.5, "test": 0.5}, "row")
 
 
 def test_order_puts_train_first_and_no_window_crosses_a_border(episodes):
@@ -180,8 +184,21 @@ def test_a_split_has_its_own_transform_and_crop(episodes):
     own = {"fraction": 0.25, "transform": None, "crop": {"shape": [1, 2]}}
     parts = dataset.split({"train": 0.75, "test": own}, "group")
     assert parts["train"][0] == dataset[0] == (4, 5) and parts["test"][0]["x"].shape == (1, 2)
-    source = columnar_source(dataset.split({"train": 0.5, "test": 0.5}, "row")["test"])
-    assert source.describe_sample(0).startswith("row ") and "demo_" in source.describe_sample(0)
+
+
+def test_a_sample_that_fails_is_named_through_its_split(episodes):
+    def fussy(item):
+        if item["step"] == 3007:
+            raise ZeroDivisionError
+        return item
+
+    dataset = open_episodes(episodes, transform=fussy)
+    for by in ("row", "order", "group"):
+        splits = dataset.split({"train": 0.5, "test": 0.5}, by).values()
+        with pytest.raises(ZeroDivisionError) as caught:
+            [list(SafeDataLoader(split, 4)) for split in splits]
+        shown = "".join(traceback.format_exception(caught.value))
+        assert f"row 7 of group '/data/demo_30' of {episodes}" in shown
 
 
 def test_blocks_follow_chunks_through_windows_and_splits(tmp_path):
@@ -404,11 +421,38 @@ def test_names_cannot_drive_the_terminal(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/a*.h5", "zip::file://folder/a.h5"])
-def test_a_url_is_shown_as_written(url):
+@pytest.mark.parametrize("kind", [str, PurePosixPath])
+def test_a_url_is_shown_as_written(url, kind):
     with pytest.raises(FileNotFoundError, match=f"^{re.escape(url)} is a URL.*Download"):
-        HDF5Dataset(url, "x")
+        HDF5Dataset(kind(url), "x")
 
 
 def test_the_source_can_be_shown_though_pickles_name_the_package():
     assert "def __getitems__" in inspect.getsource(HDF5Dataset)
     assert pickle.dumps(HDF5Dataset, 0).startswith(b"ctango_safeloader\nHDF5Dataset\n")
+
+
+def test_a_subclass_may_follow_a_protocol(episodes):
+    class Named(Protocol):
+        name: str
+
+    class Own(HDF5Dataset, Named):
+        name = "own"
+
+    assert inspect.getsourcefile(Own) == __file__
+    assert values(Own(episodes, "mean"), "mean") == [0.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("stored", "marker", "wanted"),
+    [
+        (np.int8([-15, 3]), np.int16(-9999), [-15, 3]),  # As an int8, the marker would be -15.
+        (np.float32([1e20, 3]), 1e20, [np.nan, 3]),
+        (np.array([-1, 3], ">i2"), [7, -1], [np.nan, 3]),
+    ],
+)
+def test_a_missing_value_of_another_type(tmp_path, stored, marker, wanted):
+    with h5py.File(tmp_path / "a.nc", "w") as file:
+        file.create_dataset("x", data=stored).attrs["missing_value"] = marker
+    dataset = HDF5Dataset(tmp_path / "a.nc", [{"name": "x", "unpack": True}])
+    np.testing.assert_array_equal(values(dataset, "x"), wanted)
