@@ -13,7 +13,7 @@ from tango_safeloader.loading.loader import SafeDataLoader
 from tango_safeloader.loading.samplers import BlockShuffleSampler
 from tango_safeloader.pickling.checker import Report, check
 from tango_safeloader.pickling.portable import portable
-from tango_safeloader.steps import hdf5_step, tango_fixes, torch_steps  # noqa: F401
+from tango_safeloader.steps import hdf5_step, predict, tango_fixes, torch_steps  # noqa: F401
 from tango_safeloader.steps.mixin import SafeLoaderStep, safeloader_step
 from tango_safeloader.workers.context import get_context
 
