@@ -45,10 +45,9 @@ class _Search:
             return
         if self._is_long_and_has_none(obj):
             return
-        members = list(paths.members(obj))
-        if cls is types.FunctionType:
-            if _is_library(obj.__module__):
-                members = [member for member in members if member[0][0] is not paths.GLOBAL]
+        is_function = cls is types.FunctionType
+        members = list(paths.members(obj, is_function and not _is_library(obj.__module__)))
+        if is_function:
             members += _in_own_modules(obj.__code__, members)
         elif cls not in paths.CONTAINERS:
             # Sorted, because a worker's copy may have its attributes in another order.

@@ -40,10 +40,11 @@ def uses(code: types.CodeType) -> Uses:
     chains: list[list[str]] = []
     names, imported, words = [], [], set()
     for block in blocks(code):
-        imported += imports(block)
+        steps = _instructions(block)
+        imported += _imports(steps)
         words.update(block.co_names, (text for text in block.co_consts if type(text) is str))
         in_chain = False
-        for instruction in _instructions(block):
+        for instruction in steps:
             if instruction.opname in _LOAD_VARIABLE:
                 chains.append([instruction.argval])
                 names += [instruction.argval] * (instruction.opname == "LOAD_GLOBAL")
@@ -56,7 +57,10 @@ def uses(code: types.CodeType) -> Uses:
 
 def imports(block: types.CodeType) -> list[Import]:
     """The import statements of one block, without those of the functions that it defines."""
-    steps = _instructions(block)
+    return _imports(_instructions(block))
+
+
+def _imports(steps: list[dis.Instruction]) -> list[Import]:
     # The two instructions before an import load its number of dots, and its names.
     return [
         Import("." * dots.argval + step.argval, names.argval or ())

@@ -27,7 +27,7 @@ from tango_safeloader.errors import SafeLoaderWarning, WorkerError, explain
 from tango_safeloader.pickling import bytecode
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_LIBRARY_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 # Libraries even when they are run from a checkout: their state is not the user's.
 ALWAYS_LIBRARIES = {"tango_safeloader", "tango", "torch", "numpy", "h5py"}
 
@@ -55,7 +55,7 @@ def is_library(name: Any) -> bool:
     place = found.get("__file__") or next(iter(found.get("__path__") or ()), None)
     if type(place) is not str:
         return package in sys.stdlib_module_names
-    return package != "__main__" and _is_installed(place)
+    return package != "__main__" and is_installed(place)
 
 
 def is_project(name: Any) -> bool:
@@ -80,9 +80,9 @@ def unimportable(name: str) -> bool:
     return source.endswith(".py") and not _findable(package, tuple(sys.path))
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_installed(place: str) -> bool:
-    return place.startswith(_STANDARD_LIBRARY) or not _LIBRARY_FOLDERS.isdisjoint(Path(place).parts)
+def is_installed(place: str) -> bool:
+    place += os.sep
+    return place.startswith(_STANDARD_LIBRARY) or any(folder in place for folder in _LIBRARY_FOLDERS)
 
 
 def _is_python_code(obj: Any, module: str) -> bool:

@@ -82,7 +82,7 @@ def walk(root: Any, children: Children) -> Iterator[Place]:
                     queue.append(Place(child, place, steps, place.depth + 1))
 
 
-def members(obj: Any) -> Iterator[tuple[Step, Any]]:
+def members(obj: Any, with_globals: bool = True) -> Iterator[tuple[Step, Any]]:
     """What ``obj`` holds directly. No property, ``__getattr__`` or ``__iter__`` is run."""
     cls = type(obj)
     if cls in CONTAINERS:
@@ -94,7 +94,8 @@ def members(obj: Any) -> Iterator[tuple[Step, Any]]:
         yield from _attributes(obj)
         yield from _elements(obj)
         if cls is types.FunctionType:
-            yield from _variables(obj)
+            yield from _cells(obj)
+            yield from _globals(obj) if with_globals else ()
         yield (ATTRIBUTE, "__class__"), cls
 
 
@@ -205,11 +206,17 @@ def _class_members(cls: type) -> Iterator[tuple[Step, Any]]:
         yield ("{0}.__bases__[{1}]", index), base
 
 
-def _variables(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:
+def _cells(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     for index, (name, cell) in enumerate(cells):
         with suppress(ValueError):  # Not assigned yet.
             yield (_CELL, (index, name)), cell.cell_contents
+
+
+def _globals(function: types.FunctionType) -> Iterator[tuple[Step, Any]]:
+    names = (name for block in bytecode.blocks(function.__code__) for name in block.co_names)
+    if function.__globals__.keys().isdisjoint(names):  # Reading the bytecode takes far longer.
+        return
     for name in bytecode.uses(function.__code__).global_names:
         if name in function.__globals__:
             yield (GLOBAL, name), function.__globals__[name]

@@ -377,7 +377,7 @@ def _holdings(obj: Any) -> Iterator[tuple[tuple[paths.Step, ...], Any]]:
 
 
 def _holdings_of_wrapper(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
-    return (((step,), v) for step, v in paths.members(function) if step[0] is not paths.GLOBAL)
+    return (((step,), v) for step, v in paths.members(function, with_globals=False))
 
 
 def _has_variables(module: str | None) -> bool:

@@ -66,7 +66,7 @@ class _Trial(payload.PayloadPickler):
     def reduce_definition(self, obj: Any) -> Any:
         if type(obj) is types.FunctionType and (module := home(obj)):
             self.needed.add(module)
-            held = [value for step, value in paths.members(obj) if step[0] is not paths.GLOBAL]
+            held = [value for _, value in paths.members(obj, with_globals=False)]
             return list, (), None, iter([] if has_address(obj) else [*held, obj.__annotations__])
         return super().reduce_definition(obj)
 

@@ -1,7 +1,6 @@
 """What runs in a new process, before and around its target."""
 
 import collections
-import inspect
 import multiprocessing
 import os
 import pickle
@@ -14,6 +13,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -61,7 +61,7 @@ class LoaderWorker:
             offsets.separate(self.positions)
             arguments = self.inherited or self._unpack(channel)
             loop = arguments.pop("loop")
-            if "dataset_holder" in inspect.signature(loop).parameters:
+            if "dataset_holder" in loop.__code__.co_varnames[: loop.__code__.co_argcount]:
                 arguments["dataset_holder"] = [arguments.pop("dataset")]
             _adapt_torch(loop)
             doing = "go on"
@@ -152,11 +152,21 @@ def _exit_with_parent() -> None:
 
 
 def _adapt_torch(loop: Any) -> None:
-    """Two changes to torch, which last only as long as this worker."""
+    """Three changes to torch, which last only as long as this worker."""
     # torch's watchdog would watch the fork server. _exit_with_parent watches the real parent.
     if "ManagerWatchdog" in loop.__globals__:
         watchdog = SimpleNamespace(is_alive=lambda: True)
         Patch(loop.__globals__, "ManagerWatchdog", lambda _: lambda: watchdog).apply()
+
+    # For each kind of GPU, manual_seed formats the whole stack, in case seeding fails later on.
+    def seed_without_stack(stock: Any, seed: int) -> Any:
+        first_seeding.undo()
+        with Patch(sys, "tracebacklimit", lambda _: 0):
+            return stock(seed)
+
+    first_seeding = Patch(torch, "manual_seed", lambda stock: partial(seed_without_stack, stock))
+    first_seeding.apply()
+
     # In a worker, default_collate stacks into a new file in /dev/shm, for a transfer we do not use.
     stock = default_collate_fn_map[torch.Tensor]
 

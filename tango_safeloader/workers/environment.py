@@ -4,10 +4,10 @@ Each setting is a row of a table: how to read it, and how to set it.
 """
 
 import functools
-import importlib
 import locale
 import logging
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -36,6 +36,8 @@ class Setting(NamedTuple):
     module: str
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], Any]
+    compared: bool = True
+    """Whether the child reads its own value first, and writes only if that differs."""
 
 
 def _functions(module: str, read: str, write: str, keywords: bool = False) -> Setting:
@@ -61,8 +63,8 @@ def _fields(module: str, holder: Callable[[Any], Any], *names: str) -> Setting:
     return Setting(module, lambda m: {name: getattr(holder(m), name) for name in names}, write)
 
 
-def _pandas_option(name: str) -> Setting:
-    return Setting("pandas", lambda m: m.get_option(name), lambda m, v: m.set_option(name, v))
+def _pandas_options(group: str, *names: str) -> Setting:
+    return _fields("pandas", lambda m: getattr(m.options, group), *names)
 
 
 def set_environ(variables: dict[str, str]) -> None:
@@ -108,11 +110,10 @@ def _set_log_levels(_: Any, levels: dict[str, int]) -> None:
     """No logger is made here, as a library such as astropy must make its own, of its own class."""
     for name, level in levels.items():
         logger = logging.root.manager.loggerDict.get(name) if name else logging.root
-        if isinstance(logger, logging.Logger):
-            logger.level = level
-        else:
+        if not isinstance(logger, logging.Logger):
             _levels_to_come[name] = level
-    logging.root.setLevel(logging.root.level)  # Clears every logger's cached answers, once.
+        elif logger.level != level:
+            logger.setLevel(level)
     if not _new_loggers.active:
         _new_loggers.apply()
 
@@ -141,7 +142,13 @@ def _name(cls: type) -> tuple[str, str]:
 
 
 def _filters(_: Any) -> list[tuple[Any, ...]]:
-    return [(f[0], f[1], _name(f[2]), *f[3:]) for f in warnings.filters]
+    filters = list(warnings.filters)
+    return [(a, _text(text), _name(cls), _text(where), n) for a, text, cls, where, n in filters]
+
+
+def _text(pattern: Any) -> Any:
+    """A compiled pattern would be compiled again on loading, though it is seldom new."""
+    return (pattern.pattern, pattern.flags) if isinstance(pattern, re.Pattern) else pattern
 
 
 def _set_filters(_: Any, filters: list[tuple[Any, ...]]) -> None:
@@ -149,8 +156,15 @@ def _set_filters(_: Any, filters: list[tuple[Any, ...]]) -> None:
         found = modules.namespace(module).get(name)
         return found or _ByName(name, (Warning,), {"__module__": module})
 
+    def pattern(text: Any) -> Any:
+        return known.get(text) or (re.compile(*text) if type(text) is tuple else text)
+
+    known = {_text(part): part for entry in warnings.filters for part in entry[1::2]}
     warnings.resetwarnings()
-    warnings.filters[:] = [(f[0], f[1], category(*f[2]), *f[3:]) for f in filters]  # type: ignore[index]
+    warnings.filters[:] = [  # type: ignore[index]
+        (action, pattern(text), category(*name), pattern(where), line)
+        for action, text, name, where, line in filters
+    ]
 
 
 _PROCESS = (
@@ -166,7 +180,7 @@ _PROCESS = (
     _attribute(tempfile.__name__, "tempdir"),
     _functions("sys", "getrecursionlimit", "setrecursionlimit"),
     _functions(socket.__name__, "getdefaulttimeout", "setdefaulttimeout"),
-    Setting("logging", _log_levels, _set_log_levels),
+    Setting("logging", _log_levels, _set_log_levels, compared=False),
     Setting("logging", lambda m: m.root.manager.disable, lambda m, level: m.disable(level)),
     _functions("torch", "get_default_dtype", "set_default_dtype"),
     _functions("torch", "is_grad_enabled", "set_grad_enabled"),
@@ -189,9 +203,8 @@ _LIBRARIES = (
     _functions("cv2", "getNumThreads", "setNumThreads"),
     _functions("sklearn", "get_config", "set_config", keywords=True),
     _functions("torchvision", "get_image_backend", "set_image_backend"),
-    _pandas_option("mode.chained_assignment"),
-    _pandas_option("mode.string_storage"),
-    _pandas_option("future.infer_string"),
+    _pandas_options("mode", "chained_assignment", "string_storage"),
+    _pandas_options("future", "infer_string"),
 )
 
 _SWITCHBOARDS = (
@@ -230,13 +243,24 @@ class Environment:
             switches.setdefault(name, {})[switch] = modules.namespace(name).get(switch)
         return cls(values, {name: scalars for name, scalars in switches.items() if scalars})
 
-    def apply(self) -> None:
+    def apply_before_imports(self) -> None:
+        self._apply(range(len(_PROCESS)))
+        for folder in sys.path:  # The server's listings of the project's folders may be old.
+            if not modules.is_installed(str(folder)):
+                sys.path_importer_cache.pop(folder, None)
+
+    def apply_after_imports(self) -> None:
+        """The imports have set what they set in the parent, which may have changed it since."""
+        self._apply(range(len(_TABLE)))
+
+    def _apply(self, rows: range) -> None:
         """Set what differs. A library that is not imported yet is set when it is."""
-        for row, value in self.values.items():
-            _when_imported(_TABLE[row].module, functools.partial(_set, _TABLE[row], value))
+        for row in rows:
+            if row in self.values:
+                setting = _TABLE[row]
+                _when_imported(setting.module, functools.partial(_set, setting, self.values[row]))
         for name, scalars in self.switches.items():
             _when_imported(name, functools.partial(_set_switches, scalars))
-        importlib.invalidate_caches()
 
 
 def _has_switches(library: str) -> bool:
@@ -261,7 +285,7 @@ def _when_imported(name: str, action: Callable[[Any], None]) -> None:
 
 def _set(setting: Setting, value: Any, module: Any) -> None:
     with suppress(OSError):  # The working directory or the allowed CPUs may be gone.
-        if setting.read(module) == value:
+        if setting.compared and setting.read(module) == value:
             return
     with suppress(OSError):
         setting.write(module, value)

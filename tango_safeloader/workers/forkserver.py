@@ -150,17 +150,9 @@ class Needs:
     """The server keeps the long containers for as long as this object lives."""
 
 
-@dataclass
-class _Inherited:
-    index: int  # Among the descriptors that come with a child's request.
-
-    def detach(self) -> int:
-        return server.inherited[self.index]
-
-
 class Popen(popen_fork.Popen):
     method = "forkserver"
-    DupFd = _Inherited
+    DupFd = server.Inherited
 
     def __init__(self, process: BaseProcess, needs: Needs) -> None:
         self._needs = needs

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from multiprocessing import spawn
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -28,6 +28,7 @@ from tango_safeloader.workers.transfer import Codec
 _CHANNELS = ("index_queue", "data_queue", "done_event")
 _LOOP_PARAMETERS = {*_CHANNELS, *SHARED_ARGUMENTS, "worker_id", "num_workers"}
 
+_signature = lru_cache(maxsize=8)(inspect.signature)
 _start_lock = threading.RLock()  # For the patches that hold while a process is started.
 
 # A forked worker starts with the lock held, by a thread that it may not have.
@@ -79,7 +80,7 @@ class Process(BaseProcess):
         """The arguments by name, if the target is torch's worker loop or one modelled on it."""
         if not inspect.isfunction(self._target):
             return None
-        signature = inspect.signature(self._target)
+        signature = _signature(self._target)
         if not {name.removesuffix("_holder") for name in signature.parameters} >= _LOOP_PARAMETERS:
             if self._target.__module__ == "torch.utils.data._utils.worker":
                 message = (

@@ -20,7 +20,9 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing import reduction, resource_tracker, util
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -40,6 +42,16 @@ _HANDOVER = "TANGO_SAFELOADER_HANDOVER"
 
 inherited: list[int] = []
 """In a child: the descriptors that came with its request."""
+
+
+@dataclass
+class Inherited:
+    """Stands in a child's pickle for a descriptor, as ``multiprocessing.reduction.DupFd`` asks."""
+
+    index: int
+
+    def detach(self) -> int:
+        return inherited[self.index]
 
 
 def serve(control_fd: int) -> None:
@@ -62,9 +74,6 @@ class _Server:
         self._wakeup_writer.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
-        # Every worker seeds these first, which imports more modules. Import those once, here.
-        np.random.seed()
-        torch.manual_seed(0)
         gc.collect()
         self._import()
         selector = Selector()
@@ -111,6 +120,7 @@ class _Server:
         util._flush_std_streams()  # type: ignore[attr-defined]
         if not is_fit:
             self._restart()
+        _fill_caches()
         gc.freeze()  # Collections in a worker then leave the shared pages alone.
 
     def _restart(self) -> NoReturn:
@@ -131,6 +141,15 @@ class _Server:
             if done:
                 with self._children.pop(pid) as request, suppress(OSError):
                     request.send(os.waitstatus_to_exitcode(status))
+
+
+def _fill_caches() -> None:
+    """Do once what every worker does first, for the imports and the checks of abstract classes."""
+    np.random.seed()
+    torch.manual_seed(0)
+    for example in (0, 0.0, "", (), [], {}, np.zeros(0), np.int64(), np.float32(), torch.empty(0)):
+        for abstract in (Mapping, MutableMapping, Sequence, MutableSequence):
+            isinstance(example, abstract)
 
 
 def _become_child(request: Connection) -> NoReturn:

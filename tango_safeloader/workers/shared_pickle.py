@@ -1,7 +1,6 @@
 """A payload on its way to new processes: written once, then mapped by each."""
 
 import gc
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,8 +73,7 @@ class ParentState(SharedPickle):
 
     def unpack(self) -> tuple[dict[str, Any], list[type]]:
         environment, imports = self._setup.unpack()[0].values()
-        environment.apply()
-        known = len(sys.modules)
+        environment.apply_before_imports()
         collecting = gc.isenabled()
         gc.disable()  # Or the collector would go through a large dataset again and again.
         try:
@@ -84,8 +82,7 @@ class ParentState(SharedPickle):
         finally:
             if collecting:
                 gc.enable()
-        if len(sys.modules) != known:  # The parent may have changed what those imports have set.
-            environment.apply()
+        environment.apply_after_imports()
         return objects, classes
 
     def _dump(self, objects: dict[str, Any]) -> payload.Payload:
