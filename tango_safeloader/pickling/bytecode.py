@@ -38,7 +38,8 @@ class Uses(NamedTuple):
 @functools.lru_cache(maxsize=8192)
 def uses(code: types.CodeType) -> Uses:
     chains: list[list[str]] = []
-    names, imported, words = [], [], set()
+    words: set[str] = set()
+    names, imported = [], []
     for block in blocks(code):
         steps = _instructions(block)
         imported += _imports(steps)

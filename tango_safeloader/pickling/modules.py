@@ -82,7 +82,9 @@ def unimportable(name: str) -> bool:
 
 def is_installed(place: str) -> bool:
     place += os.sep
-    return place.startswith(_STANDARD_LIBRARY) or any(folder in place for folder in _LIBRARY_FOLDERS)
+    return place.startswith(_STANDARD_LIBRARY) or any(
+        folder in place for folder in _LIBRARY_FOLDERS
+    )
 
 
 def _is_python_code(obj: Any, module: str) -> bool:
@@ -97,9 +99,13 @@ def _findable(package: str, search_path: tuple[str, ...]) -> bool:
     )
 
 
+_included_by_parent: list[str] = []
+
+
 def included() -> list[str]:
     """The modules given to Tango's ``-i`` or ``include_package``, with their submodules."""
-    return _included(frozenset(get_extra_imported_modules()), len(sys.modules))
+    own = _included(frozenset(get_extra_imported_modules()), len(sys.modules))
+    return list(dict.fromkeys((*_included_by_parent, *own)))
 
 
 @functools.lru_cache(maxsize=1)
@@ -210,6 +216,7 @@ class Imports:
 
     def run(self) -> None:
         sys.meta_path.insert(0, self)  # type: ignore[arg-type]
+        _included_by_parent[:] = self.included
         for name in (*self.included, *self.submodules):
             try:
                 importlib.import_module(name)

@@ -5,24 +5,29 @@ functions, decorators, and every attribute of a class. What a variable's value h
 the pickler, which shows the search each class and function that it meets.
 """
 
-import abc
 import builtins
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from tango_safeloader.errors import WorkerError
 from tango_safeloader.pickling import bytecode, modules, paths
+from tango_safeloader.pickling.definitions import (
+    has_address,
+    home,
+    is_attribute_of_the_users,
+    is_built_for_good,
+    is_definition,
+    is_made_by_import,
+    is_special,
+)
 
 _ABSENT = object()
-_METHOD_WRAPPERS = (classmethod, staticmethod, property)
-_MADE_BY_PYTHON = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _BY_COMPUTED_NAME = {"getattr", "vars", "__dict__", "attrgetter", "getmembers"}
 _OWN_GLOBALS = {("globals",), ("eval",), ("exec",)}
 _IMPORT_BY_NAME = {"import_module", "__import__", "modules"}
-_BUILDS_ANOTHER = {"__init__", "__class__", "type"}
 
 
 class Variable(NamedTuple):
@@ -69,14 +74,14 @@ class Reach:
 
     def add_instance_of(self, cls: type) -> bool:
         """Search a class. Returns true for a dataset whose ``__init__`` a worker will not run."""
-        is_built = _is_built_for_good(cls)
+        is_built = is_built_for_good(cls)
         self._queue(cls) if is_built else self.add(cls)
         return is_built
 
     def add_inside(self, value: Any) -> None:
         """Search the code in a value that is not pickled, which the child has from its import."""
         for _, place in zip(range(10_000), paths.walk(value, _holdings), strict=False):
-            if _is_definition(place.obj):
+            if is_definition(place.obj):
                 self.add(place.obj)
             if type(place.obj) is types.FunctionType:
                 self.imports.add(home(place.obj))
@@ -112,14 +117,14 @@ class Reach:
             return
         self.imports.add(module)
         for name, value in list(vars(cls).items()):
-            if name != "__init__" and _is_attribute_of_the_users(cls, name, value):
+            if name != "__init__" and is_attribute_of_the_users(cls, name, value):
                 self._variable(cls, name, value)
         self._found.append(Variable(cls, None, list(vars(cls))))
         if "__subclasses__" in self._words:
             self._add_subclasses(cls)
 
     def _follow_function(self, function: types.FunctionType) -> None:
-        name = function.__globals__.get("__name__")
+        name = function.__globals__.get("__name__", "builtins")
         if modules.is_library(name):
             self.imports.add(name)
             if not modules.is_library(function.__module__):  # A library's wrapper of the user's.
@@ -141,7 +146,7 @@ class Reach:
                 value = function.__globals__[first]
                 if shared:
                     self._variable(name, first, value)
-                elif _is_definition(value):
+                elif is_definition(value):
                     self.add(value)
                 self._follow_attributes(value, attributes)
             elif first in vars(builtins) and not _is_builtin(first):
@@ -217,14 +222,15 @@ class Reach:
                 found = modules.namespace(module)
                 for name in list(found):
                     wanted = name in self._words or (computed and computes_names)
-                    if wanted and not _is_special(name) and (module, name) not in self._seen:
+                    if wanted and not is_special(name) and (module, name) not in self._seen:
                         self._variable(module, name)
                         if name in self._words:
                             self._follow_attributes(found[name], [])
         return bool(self._pending)
 
     def _add_subclasses(self, cls: type) -> None:
-        for subclass in type.__subclasses__(cls):
+        subclasses: list[type] = type.__subclasses__(cls)
+        for subclass in subclasses:
             if has_address(subclass):
                 self.imports.submodules[subclass.__module__] = None
                 self.add(subclass)
@@ -236,13 +242,13 @@ class Reach:
         if key in self._seen or value is _ABSENT:
             return
         self._seen[key] = None
-        if type(owner) is str and _is_special(name) and not callable(value):
+        if type(owner) is str and is_special(name) and not callable(value):
             return
-        if _is_definition(value) or (type(owner) is not str and modules.name_of(value)):
+        if is_definition(value) or (type(owner) is not str and modules.name_of(value)):
             self.add(value)
-        if not _is_made_by_import(owner, name, value):
+        if not is_made_by_import(owner, name, value):
             self._found.append(Variable(owner, name, value))
-        elif not _is_definition(value):
+        elif not is_definition(value):
             self.add_inside(value)
 
 
@@ -250,122 +256,12 @@ def imports_for(objects: Iterable[Any]) -> modules.Imports:
     """A first guess at what a child will import for these objects, from their classes alone."""
     reach = Reach(modules.Imports.starting_with())
     for obj in objects:
-        reach.add(obj) if _is_definition(obj) else reach.add_instance_of(type(obj))
+        reach.add(obj) if is_definition(obj) else reach.add_instance_of(type(obj))
         if type(obj).__module__ == "__main__":  # Only the pickler would show these methods.
             reach.add_inside(list(vars(type(obj)).values()))
     with suppress(WorkerError):  # An edited file is reported when workers start.
         reach.take()
     return reach.imports
-
-
-def home(function: types.FunctionType) -> str | None:
-    """The project module whose globals ``function`` uses."""
-    name = function.__globals__.get("__name__")
-    is_home = modules.namespace(name) is function.__globals__ and modules.is_project(name)
-    return name if is_home else None
-
-
-def has_address(obj: Any) -> bool:
-    """Whether ``definition()`` finds this class or function of the project, here and in a child."""
-    module, name = obj.__module__, obj.__qualname__
-    if type(obj) is types.FunctionType and not (
-        home(obj) == module
-        and obj.__code__.co_name == obj.__name__
-        and "__wrapped__" not in vars(obj)
-    ):
-        return False
-    return modules.is_project(module) and definition(module, name, strict=False) is obj
-
-
-def definition(module: str, name: str, strict: bool = True) -> Any:
-    """The class or function that a module defines under a dotted name, without its decorators."""
-    if strict:
-        __import__(module)
-    obj: Any = sys.modules[module]
-    for part in name.split("."):
-        if (obj := getattr(obj, "__dict__", {}).get(part)) is None:
-            if strict:
-                raise AttributeError(
-                    f"Importing {sys.modules[module]!r} does not define {name}. Define it at the "
-                    "top level of the module, or use start_method 'fork'."
-                )
-            return None
-    return undecorated(obj)
-
-
-def undecorated(obj: Any) -> Any:
-    for _ in range(100):
-        if issubclass(type(obj), type):
-            break
-        is_method = type(obj) in (classmethod, staticmethod)
-        inner = obj.__func__ if is_method else paths.instance_dict(obj).get("__wrapped__")
-        if inner is None:
-            break
-        obj = inner
-    return obj
-
-
-def _is_made_by_import(owner: Any, name: str, value: Any) -> bool:
-    """Whether ``value`` is what the ``def`` or ``class`` of that name makes, here as in a child."""
-    inner = undecorated(value)
-    if not _is_definition(inner) or type(owner) is types.FunctionType:
-        return False
-    place = (
-        (owner, name) if type(owner) is str else (owner.__module__, f"{owner.__qualname__}.{name}")
-    )
-    if (inner.__module__, inner.__qualname__) != place:
-        is_function = type(inner) is types.FunctionType
-        return is_function and _is_generated(inner) and inner.__qualname__ == place[1] != name
-    if type(inner) is not types.FunctionType:
-        return has_address(inner)
-    # A wrapper that the user wrote may have been put there since. A library's cannot be pickled.
-    is_users = type(value) is types.FunctionType and not _is_generated(value)
-    if type(value) in (classmethod, staticmethod):
-        return _is_made_by_import(owner, name, value.__func__)
-    return has_address(value) if is_users else True
-
-
-def _is_generated(function: types.FunctionType) -> bool:
-    """Whether a library wrote this function, as ``dataclass`` and ``attrs`` write methods."""
-    module = function.__globals__.get("__name__")
-    no_file = function.__code__.co_filename.startswith("<") and module != "__main__"
-    return no_file or modules.is_library(module)
-
-
-def _is_attribute_of_the_users(cls: type, name: str, value: Any) -> bool:
-    """Whether an attribute is not the bookkeeping of Python, or of a metaclass such as Enum's."""
-    if type(value) is types.FunctionType or type(value) in _METHOD_WRAPPERS:
-        return True
-    if _is_special(name):
-        return undecorated(value) is not value
-    if type(value) in _MADE_BY_PYTHON or name == "_abc_impl":
-        return False
-    if type(cls) in (type, abc.ABCMeta) or not modules.is_library(type(cls).__module__):
-        return True
-    return not name.startswith("_") and type(value) in paths.ATOMS | paths.CONTAINERS
-
-
-def _is_built_for_good(cls: type) -> bool:
-    """Whether ``cls`` is a dataset that neither unpickling nor its own methods construct again."""
-    if not has_address(cls):
-        return False
-    members = [
-        item
-        for base in cls.__mro__
-        if not modules.is_library(vars(base).get("__module__"))
-        for item in vars(base).items()
-    ]
-    codes = [
-        function.__code__
-        for name, value in members
-        if name != "__init__" and type(function := undecorated(value)) is types.FunctionType
-    ]
-    names = {name for name, _ in members}
-    return (
-        not names.isdisjoint(("__getitem__", "__iter__"))
-        and names.isdisjoint(("__reduce__", "__reduce_ex__"))
-        and all(bytecode.uses(code).words.isdisjoint(_BUILDS_ANOTHER) for code in codes)
-    )
 
 
 def _holdings(obj: Any) -> Iterator[tuple[tuple[paths.Step, ...], Any]]:
@@ -380,16 +276,8 @@ def _holdings_of_wrapper(function: types.FunctionType) -> Iterator[tuple[Any, An
     return (((step,), v) for step, v in paths.members(function, with_globals=False))
 
 
-def _has_variables(module: str | None) -> bool:
+def _has_variables(module: Any) -> TypeGuard[str]:
     return module == "__main__" or modules.is_project(module)
-
-
-def _is_definition(obj: Any) -> bool:
-    return type(obj) is types.FunctionType or issubclass(type(obj), type)
-
-
-def _is_special(name: Any) -> bool:
-    return type(name) is not str or name[:2] == name[-2:] == "__"
 
 
 def _is_builtin(name: str) -> bool:

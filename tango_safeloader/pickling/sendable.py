@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tango_safeloader.pickling import modules, paths, payload
+from tango_safeloader.pickling.definitions import has_address, home, is_definition, undecorated
 from tango_safeloader.pickling.dry_run import DryRun
-from tango_safeloader.pickling.reach import has_address, home, undecorated
 
 _LOADED_UP_TO = 1 << 18  # Bytes. The trial load goes object by object, which takes long.
 _MAX_PARTS, _MAX_DEPTH, _MAX_REMEMBERED = 1000, 3, 10_000
@@ -102,8 +102,7 @@ def library_with(name: str, value: Any, key: Any) -> str | None:
     if type(value) in paths.ATOMS or type(value) is types.CodeType or name.startswith("__"):
         return None
     inner = undecorated(value)
-    is_definition = type(inner) is types.FunctionType or issubclass(type(inner), type)
-    if is_definition and not modules.is_library(inner.__module__):
+    if is_definition(inner) and not modules.is_library(inner.__module__):
         return None
     if (known := _libraries.get(key)) is None or known[0] != id(value):
         holders = (m for m in list(sys.modules) if modules.namespace(m).get(name) is value)

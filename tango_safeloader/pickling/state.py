@@ -6,13 +6,11 @@ is assigned as soon as the class or function that uses it has been loaded, which
 """
 
 import copyreg
-import functools
 import importlib
 import logging
 import sys
 import types
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import PurePath
 from typing import IO, Any
 
@@ -20,14 +18,21 @@ import numpy as np
 import torch
 
 from tango_safeloader.handles import table
-from tango_safeloader.pickling import arrays, bulk, modules, paths, payload, reducers, sendable
+from tango_safeloader.pickling import (
+    arrays,
+    bulk,
+    modules,
+    paths,
+    payload,
+    rebuilding,
+    reducers,
+    sendable,
+)
+from tango_safeloader.pickling.definitions import definition, has_address, home
 from tango_safeloader.pickling.pickler import PROTOCOL, by_value
-from tango_safeloader.pickling.reach import Reach, Variable, definition, has_address, home
+from tango_safeloader.pickling.reach import Reach, Variable
 
 logger = logging.getLogger("tango_safeloader")
-
-_replaced: list[Any] = []
-"""In a child: the import-time values that were replaced. Their ``__del__`` must not run."""
 
 
 def dump(obj: Any, with_bulk: bool = False) -> "StatePickler":
@@ -86,7 +91,7 @@ class StatePickler(payload.PayloadPickler):
             self._markers.update(sendable.markers_of(cls))
         if marker := sendable.home_of_object(obj) if cls is object else self._markers.get(id(obj)):
             if modules.is_library(marker[0]) or marker[0] in self.reach.imports.project:
-                return _marker, (*marker, cls)
+                return rebuilding.marker, (*marker, cls)
         elif issubclass(cls, types.ModuleType):
             self.reach.add(obj)
         elif callable(obj) and (inner := paths.instance_dict(obj).get("__wrapped__")):
@@ -104,22 +109,29 @@ class StatePickler(payload.PayloadPickler):
             return super().reduce_definition(obj)
         assignments = self._assignments()
         if has_address(obj):
-            return definition, (module, obj.__qualname__), assignments, None, None, _ignore
+            return (
+                definition,
+                (module, obj.__qualname__),
+                assignments,
+                None,
+                None,
+                rebuilding.ignore,
+            )
         reduced = self._reduce_unnamed(obj)
         assignments += self._assignments()
         if not assignments:
             return reduced
         if reduced is NotImplemented:  # A library's wrapper, found by the name that it wraps.
-            reduced = _named, (module, obj.__qualname__)
+            reduced = rebuilding.named, (module, obj.__qualname__)
         build, args, state, _, _, fill = (*reduced, None, None, None, None)[:6]
-        return build, args, (assignments, fill, state), None, None, _fill
+        return build, args, (assignments, fill, state), None, None, rebuilding.fill
 
     def _reduce_dataset(self, obj: Any) -> Any:
         """The usual reduction, without the class: in a pickle, that would count as callable."""
         build, args, *rest = reduced = obj.__reduce_ex__(PROTOCOL)
         if build is not copyreg.__newobj__:  # type: ignore[attr-defined]
             return reduced
-        return _new, (self._assignments(), _address(args[0]), *args[1:]), *rest
+        return rebuilding.new_instance, (self._assignments(), _address(args[0]), *args[1:]), *rest
 
     def _reduce_unnamed(self, obj: Any) -> Any:
         reduced = super().reduce_definition(obj)
@@ -136,7 +148,7 @@ class StatePickler(payload.PayloadPickler):
         build, (code, _, *unset, empty_cells), (attributes, slots), *rest = reduced
         pairs = zip(obj.__closure__ or (), empty_cells or (), strict=True)
         cells = tuple(self._cells.setdefault(id(cell), empty) for cell, empty in pairs)
-        args = (code, _Call(_globals, module), *unset, cells or None)
+        args = (code, _Call(rebuilding.globals_of, module), *unset, cells or None)
         return build, args, (attributes, {**slots, "__globals__": {}}), *rest
 
     def _assignments(self) -> list[_Call]:
@@ -155,18 +167,21 @@ class StatePickler(payload.PayloadPickler):
         key = (owner if type(owner) is str else id(owner), name)
         owner = owner if type(owner) is str else _address(owner)
         if name is None:
-            return _Call(_keep_only, owner, value)
+            return _Call(rebuilding.keep_only, owner, value)
         if module := modules.name_of(value):
             if not modules.unimportable(module):
-                return _Call(_assign, owner, name, _Call(importlib.import_module, module))
+                return _Call(rebuilding.assign, owner, name, _Call(importlib.import_module, module))
         elif library := sendable.library_with(name, value, key):
-            return _Call(_assign_from_library, owner, name, library)
+            return _Call(rebuilding.assign_from_library, owner, name, library)
         if self._can_send(value, key):
             return _Call(
-                _assign_if_lacking if sendable.is_idle(value) else _assign, owner, name, value
+                rebuilding.assign_if_lacking if sendable.is_idle(value) else rebuilding.assign,
+                owner,
+                name,
+                value,
             )
         logger.debug("%s of %s cannot be pickled, so workers keep their own", name, variable.owner)
-        return _Call(_update, owner, name, sendable.parts_of(value, key, self._can_send))
+        return _Call(rebuilding.update, owner, name, sendable.parts_of(value, key, self._can_send))
 
     def _can_send(self, value: Any, key: Any) -> bool:
         needed = sendable.modules_needed(value, key)
@@ -194,7 +209,7 @@ def _address(obj: Any) -> _Call:
 
 def _is_ordinary(obj: Any) -> bool:
     """Whether no reducer of ours could apply to another instance of this object's class."""
-    cls = type(obj)
+    cls: Any = type(obj)
     return not (
         (modules.is_library(cls.__module__) and not issubclass(cls, PurePath))
         or issubclass(cls, (np.ndarray, torch.Tensor, types.ModuleType))
@@ -203,70 +218,3 @@ def _is_ordinary(obj: Any) -> bool:
         or reducers.reducer_for(cls, True)
         or sendable.markers_of(cls)
     )
-
-
-# The rest runs in the child.
-
-
-def _ignore(obj: Any, assignments: Any) -> None:
-    """Loading the assignments has made them."""
-
-
-def _new(assignments: Any, cls: Any, *args: Any) -> Any:
-    return cls.__new__(cls, *args)
-
-
-def _fill(obj: Any, parts: tuple[Any, Any, Any]) -> None:
-    _, fill, state = parts
-    if fill is not None:
-        fill(obj, state)
-
-
-def _named(module: str, name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
-
-
-def _globals(module: str) -> dict[str, Any]:
-    return vars(importlib.import_module(module))
-
-
-def _marker(module: str, name: str, cls: Any) -> Any:
-    own = _globals(module).get(name)
-    return own if type(own) is cls else cls.__new__(cls)
-
-
-def _present(owner: Any, name: str) -> Any:
-    if type(owner) is types.FunctionType:
-        return getattr(owner, name, None)
-    return (_globals(owner) if type(owner) is str else vars(owner)).get(name)
-
-
-def _assign(owner: Any, name: str, value: Any) -> None:
-    _replaced.append(present := _present(owner, name))
-    if type(owner) is str:
-        _globals(owner)[name] = value
-    elif type(owner) is types.FunctionType:
-        setattr(owner, name, value)
-    elif present is not value or value is None:
-        type.__setattr__(owner, name, value)  # A metaclass may forbid what it has allowed itself.
-
-
-def _assign_if_lacking(owner: Any, name: str, value: Any) -> None:
-    if type(_present(owner, name)) is not type(value):
-        _assign(owner, name, value)
-
-
-def _assign_from_library(owner: Any, name: str, library: str) -> None:
-    with suppress(ImportError, KeyError):
-        _assign(owner, name, _globals(library)[name])
-
-
-def _update(owner: Any, name: str, parts: sendable.Parts) -> None:
-    parts.put_into(_present(owner, name), _replaced)
-
-
-def _keep_only(cls: type, names: list[str]) -> None:
-    """Delete the attributes that the parent has deleted."""
-    for name in vars(cls).keys() - names:
-        if not name.startswith("_") or type(vars(cls)[name]) is types.FunctionType:
-            type.__delattr__(cls, name)

@@ -6,6 +6,7 @@ import os
 import pickle
 import queue
 import selectors
+import signal
 import socket
 import sys
 import threading
@@ -22,11 +23,15 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tango_safeloader.errors import UnpicklableError, WorkerError
 from tango_safeloader.patches import Patch
+from tango_safeloader.pickling.checker import Cures
 from tango_safeloader.workers import offsets, relay
 from tango_safeloader.workers.batch_buffer import BatchBuffer
 from tango_safeloader.workers.message_socket import MessageSocket, Selector, Topic
 from tango_safeloader.workers.shared_pickle import SharedPickle, with_culprits_named
 from tango_safeloader.workers.transfer import Codec
+
+if sys.platform == "linux":
+    import fcntl
 
 SHARED_ARGUMENTS = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
 """The loop's arguments that are the same for all workers, and what users call them."""
@@ -53,7 +58,8 @@ class LoaderWorker:
 
     def run(self) -> None:
         channel = _ParentChannel(self)
-        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        _exit_with_parent()
+        _give_way_to_parent()
         relay.forward(lambda report: channel.wire.send(Topic.REPORT, report))
         self.batch_buffer.record_crashes()
         doing = "start"
@@ -113,7 +119,9 @@ class _ParentChannel:
         except Exception as error:
             worker_id, step = self._worker.worker_id, self._worker.step
             action = f"get {{}} back from DataLoader worker {worker_id}"
-            failure = with_culprits_named(error, {"batch": result[1]}, step, action=action)
+            failure = with_culprits_named(
+                error, {"batch": result[1]}, step, Cures.NONE, action=action
+            )
             if not isinstance(failure, UnpicklableError):
                 trace = traceback.format_exc().rstrip()
                 failure = WorkerError(f"Worker {worker_id} cannot pickle a batch:\n{trace}")
@@ -147,8 +155,28 @@ def _load(shared: SharedPickle) -> tuple[dict[str, Any], list[type]]:
 def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
-    parent.join()
-    os._exit(1)
+
+    def wait() -> None:
+        parent.join()
+        os._exit(1)
+
+    with suppress(OSError):
+        if sys.platform == "linux":
+            # The kernel kills us once the sentinel is readable. Unlike a thread, this does not
+            # slow every page fault, and it ends a worker that is stuck while holding the GIL.
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+            if parent.is_alive():
+                return
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _give_way_to_parent() -> None:
+    """Or a worker that a task wakes would take the CPU from the parent, which has more to send."""
+    with suppress(AttributeError, OSError):  # Only Linux has this. The CPU share stays the same.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _adapt_torch(loop: Any) -> None:

@@ -142,8 +142,11 @@ def _name(cls: type) -> tuple[str, str]:
 
 
 def _filters(_: Any) -> list[tuple[Any, ...]]:
-    filters = list(warnings.filters)
-    return [(a, _text(text), _name(cls), _text(where), n) for a, text, cls, where, n in filters]
+    return [
+        (action, _text(text), _name(category), _text(where), line)
+        for action, text, categories, where, line in list(warnings.filters)
+        for category in (categories if isinstance(categories, tuple) else [categories])
+    ]
 
 
 def _text(pattern: Any) -> Any:

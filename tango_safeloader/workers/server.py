@@ -15,6 +15,7 @@ follows on that connection:
 import gc
 import os
 import pickle
+import random
 import selectors
 import signal
 import socket
@@ -64,6 +65,7 @@ class _Server:
         self._wakeup, self._wakeup_writer = socket.socketpair()
         self._children: dict[int, Connection] = {}
         self._preloader = preload.Preloader()
+        self._has_grown = True
         if handover := os.environ.pop(_HANDOVER, None):
             with open(int(handover), "rb") as file:
                 self._preloader, children = pickle.load(file)
@@ -101,16 +103,22 @@ class _Server:
                 request.send(missing := bulk.keep_only(request.recv()))
                 for key in missing:
                     bulk.keep(key, request.recv_bytes())
+                    self._has_grown = True
         else:
             with request:
                 self._preloader.add(*request.recv())
             self._import()
 
     def _fork(self, request: Connection) -> None:
+        if self._has_grown:
+            preload.use_huge_pages()
+            self._has_grown = False
         if (pid := preload.fork()) == 0:
             signal.set_wakeup_fd(-1)
-            for end in (self._control, self._wakeup, self._wakeup_writer, *self._children.values()):
+            for end in (self._control, self._wakeup, self._wakeup_writer):
                 end.close()
+            for other in self._children.values():
+                other.close()
             _become_child(request)
         self._children[pid] = request
         request.send(pid)
@@ -122,6 +130,7 @@ class _Server:
             self._restart()
         _fill_caches()
         gc.freeze()  # Collections in a worker then leave the shared pages alone.
+        self._has_grown = True
 
     def _restart(self) -> NoReturn:
         """Start afresh in this very process, so that its children and its requests are kept."""
@@ -145,9 +154,10 @@ class _Server:
 
 def _fill_caches() -> None:
     """Do once what every worker does first, for the imports and the checks of abstract classes."""
-    np.random.seed()
+    np.random.seed([0])
     torch.manual_seed(0)
-    for example in (0, 0.0, "", (), [], {}, np.zeros(0), np.int64(), np.float32(), torch.empty(0)):
+    plain: list[object] = [0, 0.0, "", (), [], {}]
+    for example in (*plain, np.zeros(0), np.int64(), np.float32(), torch.empty(0)):
         for abstract in (Mapping, MutableMapping, Sequence, MutableSequence):
             isinstance(example, abstract)
 
@@ -159,8 +169,8 @@ def _become_child(request: Connection) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         gc.enable()
-        np.random.seed()
-        torch.default_generator.seed()
+        np.random.seed(random.getrandbits(32))  # Python reseeds `random` itself after a fork.
+        torch.default_generator.manual_seed(random.getrandbits(63))
         count, data = request.recv()
         with socket.socket(fileno=os.dup(request.fileno())) as end:
             end.setblocking(True)

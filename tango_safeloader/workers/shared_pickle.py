@@ -6,7 +6,7 @@ from typing import Any
 
 from tango_safeloader.errors import UnpicklableError, WorkerError
 from tango_safeloader.pickling import payload, state
-from tango_safeloader.pickling.checker import check
+from tango_safeloader.pickling.checker import Cures, problems_in
 from tango_safeloader.storage.shared_memory import Segment, padded
 from tango_safeloader.workers.environment import Environment
 
@@ -15,6 +15,8 @@ _INLINE = 1 << 14
 
 
 class SharedPickle:
+    cures = Cures.LAZY_OR_FORK
+
     def __init__(self, objects: dict[str, Any], step: str | None = None) -> None:
         """``objects`` are keyed by the names that an error should call them."""
         try:
@@ -22,7 +24,7 @@ class SharedPickle:
         except WorkerError:
             raise
         except Exception as error:
-            raise with_culprits_named(error, objects, step) from None
+            raise with_culprits_named(error, objects, step, self.cures) from None
         self.classes = packed.classes
         self._attachments = packed.attachments
         self._head: bytes | None = packed.head
@@ -69,6 +71,8 @@ class ParentState(SharedPickle):
 
     def __init__(self, objects: dict[str, Any], step: str | None, receiver: str) -> None:
         self.receiver = receiver
+        if receiver == "rank":
+            self.cures = Cures.LAZY
         super().__init__(objects, step)
 
     def unpack(self) -> tuple[dict[str, Any], list[type]]:
@@ -95,32 +99,30 @@ class ParentState(SharedPickle):
 
 
 def with_culprits_named(
-    error: Exception, objects: dict[str, Any], step: str | None, **wording: str
+    error: Exception, objects: dict[str, Any], step: str | None, cures: Cures, **wording: str
 ) -> Exception:
     """An error that names every object at fault, in place of pickle's, which names none."""
     problems = []
     for name, obj in objects.items():
-        problems += check(obj.function if type(obj) is WorkerInit else obj, name).problems
+        problems += problems_in(obj.function if type(obj) is WorkerInit else obj, name, cures)
     return UnpicklableError.listing(problems, step, **wording) if problems else error
 
 
+@dataclass
 class RankArgument:
     """Becomes the object that it stands for, in a process that ``multiprocessing`` starts."""
 
-    def __init__(self, name: str, obj: Any, step: str) -> None:
-        self._name, self._all = name, _RankArguments(ParentState({name: obj}, step, "rank"))
+    name: str
+    together: "_RankArguments"
 
     @classmethod
     def each(cls, objects: dict[str, Any], step: str) -> dict[str, "RankArgument"]:
         """One for each object, from one pickle, so that what they share stays shared."""
         together = _RankArguments(ParentState(objects, step, "rank"))
-        arguments = {name: cls.__new__(cls) for name in objects}
-        for name, argument in arguments.items():
-            argument._name, argument._all = name, together
-        return arguments
+        return {name: cls(name, together) for name in objects}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict.__getitem__, (self._all, self._name)
+        return dict.__getitem__, (self.together, self.name)
 
 
 @dataclass

@@ -47,38 +47,8 @@ def test_workers_see_the_parents_state_as_it_is_now(method, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("method", METHODS)
 def test_main_classes_come_back_as_the_parents_own(project, method):
-    output = project.python(
-        """
-        import dataclasses, enum, multiprocessing, pickle, sys, toy
-        from tango_safeloader import SafeDataLoader
-
-        class Colour(enum.Enum):
-            RED = 1
-        @dataclasses.dataclass
-        class Item:
-            colour: Colour
-            def factor(self):
-                return FACTOR
-        class Bad(Exception):
-            pass
-        def make(index):
-            if index:
-                raise Bad("no such row")
-            return pickle.loads(pickle.dumps(Item(Colour.RED)))
-
-        FACTOR = 1
-        options = {"collate_fn": list, "num_workers": 1, "start_method": sys.argv[1]}
-        loader = SafeDataLoader(toy.Calls(make, 2), **options)
-        batches = iter(loader)
-        (item,) = next(batches)
-        FACTOR = 2
-        assert type(item) is Item and item.colour is Colour.RED and item.factor() == 2
-        try:
-            next(batches)
-        except Bad as error:
-            assert 'script.py", line' in str(error)
-            print("caught", multiprocessing.get_start_method(allow_none=True))
-        """,
+    output = project.script(
+        "main_classes.py",
         method,
     )
     assert "caught None" in output
@@ -107,7 +77,7 @@ def test_what_is_shared_stays_shared(method):
 @linux
 def test_a_lock_made_for_fork_is_refused_by_name():
     dataset = toy.Calls(int, counter=multiprocessing.get_context("fork").Value("i"))
-    with pytest.raises(UnpicklableError, match=r"dataset\.counter\._lock(.|\n)*get_context"):
+    with pytest.raises(UnpicklableError, match=r"dataset\.counter (.|\n)*get_context"):
         list(SafeDataLoader(dataset, num_workers=1))
 
 
@@ -205,7 +175,7 @@ def test_a_plain_loader_and_a_plain_process_take_the_context(rows_file):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_fork_inherits_everything_and_warns_of_unsafe_handles_only(rows_file):
     generator = (i for i in range(3))
-    with open(rows_file, "rb") as plain, h5py.File(rows_file) as safe:
+    with open(rows_file, "r+b") as plain, h5py.File(rows_file) as safe:
         handles = {"plain": plain, "safe": safe, "reopened": lazy(open, rows_file, "rb")}
         dataset = toy.Calls(lambda _: next(generator), 1, **handles)
         with warnings.catch_warnings(record=True) as caught:
@@ -217,39 +187,23 @@ def test_fork_inherits_everything_and_warns_of_unsafe_handles_only(rows_file):
     assert "dataset.reopened" not in text
 
 
+@linux
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forked_workers_each_have_their_own_position_in_a_file(tmp_path):
+    (path := tmp_path / "numbers").write_bytes(bytes(range(100)))
+    with open(path, "rb", buffering=0) as file:
+        path.unlink()
+        file.seek(10)
+        dataset = toy.Calls(lambda _: file.read(1)[0], 6)
+        loader = SafeDataLoader(dataset, None, num_workers=2, start_method="fork")
+        assert list(loader) == [10, 10, 11, 11, 12, 12]
+        assert file.tell() == 10
+
+
 def test_a_worker_collects_garbage_though_its_server_imported_without():
     assert in_worker(lambda: gc.isenabled())
 
 
-@linux
-def test_preloaded_modules_are_imported_once(project):
-    project.write("heavy.py", "print('imported', flush=True)")
-    program = """
-        import toy
-        from tango_safeloader import SafeDataLoader
-        list(SafeDataLoader(toy.Calls(lambda i: len(__import__("heavy").__name__)), num_workers=2))
-    """
-    output = project.python(program, env={"TANGO_SAFELOADER_PRELOAD": "heavy, no_such_module"})
-    assert output.count("imported") == 1
-    assert "cannot import no_such_module" in output
-
-
 def test_portable_lets_plain_pickle_carry_a_dataset(project, rows_file):
-    output = project.python(
-        """
-        import collections, copy, h5py, torch, toy
-        from tango.common import det_hash
-        from tango_safeloader import portable
-
-        Row = collections.namedtuple("Row", "x")
-        if __name__ == "__main__":
-            file = h5py.File("rows.h5")
-            dataset = portable(toy.Calls(lambda index: Row(file["x"][index, 0]), 4))
-            assert isinstance(dataset, toy.Calls) and len(copy.deepcopy(dataset)) == 4
-            assert det_hash(dataset) == det_hash(copy.deepcopy(dataset))
-            options = {"num_workers": 1, "multiprocessing_context": "spawn"}
-            (batch,) = torch.utils.data.DataLoader(dataset, 4, **options)
-            print(type(batch) is Row, batch.x.tolist())
-        """
-    )
+    output = project.script("portable_dataset.py")
     assert "True [0.0, 1.0, 2.0, 3.0]" in output

@@ -3,6 +3,7 @@
 import builtins
 import functools
 import importlib
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -204,3 +205,19 @@ def test_a_file_edited_before_any_loader_is_named_until_it_is_reloaded(shop):
         read(shop, shop.readers.doubled)
     importlib.reload(shop.settings)
     assert read(shop, shop.readers.doubled) == 20
+
+
+def test_a_class_with_properties_that_setattr_would_not_replace(shop):
+    assert read(shop, shop.readers.Disguised()) == 1
+
+
+def test_included_modules_and_state_reach_workers_and_ranks(project):
+    shutil.copytree(PROGRAMS / "shop", project.folder / "shop")
+    for name in ("second.py", "first.py"):
+        project.add("plugin.py").rename(project.folder / name)
+    project.add("state_steps.py")
+    config = project.config(read={"type": "set_up_and_read"})
+    project.tango(config, "-w", "memory://", "-i", "first.py", "-i", "second", "-i", "state_steps")
+    for reader in ("step", 0):
+        seen = json.loads((project.folder / f"{reader}.json").read_text())
+        assert seen == [["first", "second"], 3, "raise", True]

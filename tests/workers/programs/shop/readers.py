@@ -119,6 +119,14 @@ class Tools:
         return settings.SCALE
 
 
+class Disguised:
+    __class__ = property(lambda self: Disguised)
+    __name__ = property(lambda self: "int")
+
+    def __call__(self):
+        return LEVEL
+
+
 class Sharper(Tools):
     size = 2
 
