@@ -42,7 +42,7 @@ def dump(obj: Any, with_bulk: bool = False) -> "StatePickler":
     except Exception:
         if not sendable.forget():
             raise
-        # A variable that could be pickled in the last epoch may have gained a lock since.
+        # A variable that could be pickled in the last epoch may hold something else by now.
         pickler = payload.pickled(obj, _BulkPickler if with_bulk else StatePickler)
     if pickler.bulk.contents and not pickler.bulk.is_separate(lambda: pickler.memo.copy()):
         return dump(obj)
@@ -65,9 +65,11 @@ class StatePickler(payload.PayloadPickler):
         self.reach, self.bulk = Reach(modules.Imports.starting_with()), bulk.Bulk()
         self._met: set[type] = set()
         self._datasets: set[type] = set()
+        """Classes of datasets whose ``__init__`` is left out of the search."""
         self._ordinary: set[type] = set()
         self._markers: dict[int, tuple[str, str]] = {}
         self._cells: dict[int, types.CellType] = {}
+        """By the id of a closure's cell, the empty one that all its functions are sent with."""
         super().__init__(file, overlaps)
 
     def dump_payload(self, obj: Any) -> None:
@@ -105,18 +107,13 @@ class StatePickler(payload.PayloadPickler):
 
     def reduce_definition(self, obj: Any) -> Any:
         self.reach.add(obj)
-        if (module := obj.__module__) and type(module) is str and module.startswith(_OURS):
+        module = obj.__module__
+        if type(module) is not str or module.partition(".")[0] in _MACHINERY:
             return super().reduce_definition(obj)
         assignments = self._assignments()
         if has_address(obj):
-            return (
-                definition,
-                (module, obj.__qualname__),
-                assignments,
-                None,
-                None,
-                rebuilding.ignore,
-            )
+            address = module, obj.__qualname__
+            return definition, address, assignments, None, None, rebuilding.ignore
         reduced = self._reduce_unnamed(obj)
         assignments += self._assignments()
         if not assignments:
@@ -134,6 +131,7 @@ class StatePickler(payload.PayloadPickler):
         return rebuilding.new_instance, (self._assignments(), _address(args[0]), *args[1:]), *rest
 
     def _reduce_unnamed(self, obj: Any) -> Any:
+        """A library's definition, or one of the user's that no import makes, such as a lambda."""
         reduced = super().reduce_definition(obj)
         if type(obj) is not types.FunctionType:
             return reduced
@@ -152,6 +150,7 @@ class StatePickler(payload.PayloadPickler):
         return build, args, (attributes, {**slots, "__globals__": {}}), *rest
 
     def _assignments(self) -> list[_Call]:
+        """A call for each variable that has been reached since this was last asked."""
         calls: list[tuple[bool, _Call]] = []
         while variables := self.reach.take():
             for variable in variables:
@@ -174,12 +173,8 @@ class StatePickler(payload.PayloadPickler):
         elif library := sendable.library_with(name, value, key):
             return _Call(rebuilding.assign_from_library, owner, name, library)
         if self._can_send(value, key):
-            return _Call(
-                rebuilding.assign_if_lacking if sendable.is_idle(value) else rebuilding.assign,
-                owner,
-                name,
-                value,
-            )
+            assign = rebuilding.assign_if_lacking if sendable.is_idle(value) else rebuilding.assign
+            return _Call(assign, owner, name, value)
         logger.debug("%s of %s cannot be pickled, so workers keep their own", name, variable.owner)
         return _Call(rebuilding.update, owner, name, sendable.parts_of(value, key, self._can_send))
 
@@ -199,7 +194,8 @@ class _BulkPickler(StatePickler):
         return None
 
 
-_OURS = ("tango_safeloader.", "cloudpickle.", "builtins", "copyreg", "marshal")
+# Reductions are made of the functions of these packages, so those cannot take assignments along.
+_MACHINERY = {"tango_safeloader", "cloudpickle", "builtins", "copyreg", "importlib"}
 _BULK_TYPES = frozenset({list, dict, tuple})
 
 

@@ -4,6 +4,7 @@ import os
 import sqlite3
 import sys
 import warnings
+from contextlib import closing
 
 import h5py
 import numpy as np
@@ -146,15 +147,17 @@ def test_what_was_done_to_a_lazy_proxy_reaches_the_worker(tmp_path):
 
 
 @linux
-def test_a_worker_opens_each_file_once(rows_file):
+def test_the_handles_of_one_file_share_its_descriptors(rows_file):
     with h5py.File(rows_file) as file:
         handles = [file, file["x"], file["y"].attrs, file["/"], lazy(h5py.File, rows_file)]
 
         def open_files():
-            assert list(map(len, handles)) == [2, 40, 0, 2, 2]
+            assert list(map(len, handles))[:5] == [2, 40, 0, 2, 2]
             return [entry.path for entry in psutil.Process().open_files()].count(str(rows_file))
 
-        assert in_worker(open_files) == 1
+        few = in_worker(open_files)
+        handles += [file["x"], file["y"], *(lazy(h5py.File, rows_file) for _ in range(5))]
+        assert in_worker(open_files) == few <= 3  # HDF5's, ours, and that of our memory map.
 
 
 def test_a_plain_loader_and_a_plain_process_take_the_context(rows_file):
@@ -175,14 +178,17 @@ def test_a_plain_loader_and_a_plain_process_take_the_context(rows_file):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_fork_inherits_everything_and_warns_of_unsafe_handles_only(rows_file):
     generator = (i for i in range(3))
-    with open(rows_file, "r+b") as plain, h5py.File(rows_file) as safe:
-        handles = {"plain": plain, "safe": safe, "reopened": lazy(open, rows_file, "rb")}
+    with (
+        closing(sqlite3.connect(rows_file.with_suffix(".db"))) as table,
+        h5py.File(rows_file) as safe,
+    ):
+        handles = {"table": table, "safe": safe, "reopened": lazy(open, rows_file, "rb")}
         dataset = toy.Calls(lambda _: next(generator), 1, **handles)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             assert list(SafeDataLoader(dataset, None, num_workers=1, start_method="fork")) == [0]
     (text,) = [str(w.message) for w in caught if "unsafe" in str(w.message)]
-    assert "dataset.plain" in text
+    assert "dataset.table" in text
     assert "dataset.safe" not in text
     assert "dataset.reopened" not in text
 
