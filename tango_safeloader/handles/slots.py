@@ -9,7 +9,6 @@ from tango_safeloader.handles import table
 from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.patches import at_fork
 from tango_safeloader.storage import open_files
-from tango_safeloader.storage.open_files import file_bound as file_bound
 
 
 class Slot:

@@ -36,8 +36,8 @@ class ChunkCache:
         self.arena, self.size, self.shared = arena, size, arena.shared
         self._offset, self._table = offset, offset + _BUCKET.size
         self._buckets = max(16, size // _TABLE_SHARE // _BUCKET.size)
-        self._ring = self._table + self._buckets * _BUCKET.size
-        self.capacity = offset + size - self._ring
+        self._ring_start = self._table + self._buckets * _BUCKET.size
+        self.capacity = offset + size - self._ring_start
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChunkCache, (self.arena, self._offset, self.size)
@@ -45,6 +45,11 @@ class ChunkCache:
     @cached_property
     def memory(self) -> Any:
         return self.arena.memory
+
+    @cached_property
+    def ring(self) -> np.ndarray:
+        """A block starts at ``position % capacity`` in these bytes."""
+        return np.ndarray(self.capacity, np.uint8, self.memory, self._ring_start)
 
     def suits(self, block_bytes: int) -> bool:
         return block_bytes <= self.capacity and self.memory is not None
@@ -66,19 +71,18 @@ class ChunkCache:
     def find_all(self, tags: np.ndarray) -> np.ndarray:
         """``find`` for each tag."""
         buckets = self._entries.take(tags % self._buckets, 0)
-        positions = buckets[:, 1::2]
-        return np.einsum("ij,ij->i", positions, buckets[:, ::2] ^ positions == tags[:, None])
+        checks, positions = buckets.T[::2].copy(), buckets.T[1::2].copy()  # Long last axes.
+        return np.maximum.reduce(positions * (checks ^ positions == tags))
 
     def oldest(self) -> int:
         """Blocks at lower positions than this have been overwritten, or are about to be."""
         return max(1, _HEAD.unpack_from(self.memory, self._offset)[0] - self.capacity)
 
-    def offset_of(self, position: Any) -> Any:
-        """Where in ``memory`` a position is."""
-        return position % self.capacity + self._ring
+    def insert(self, tags: Sequence[int], blocks: np.ndarray, alignment: int = 1) -> None:
+        """Add equal blocks, one for each tag. A process may be killed at any point of this.
 
-    def insert(self, tags: Sequence[int], blocks: np.ndarray) -> None:
-        """Add equal blocks, one for each tag. A process may be killed at any point of this."""
+        The first starts in the ring at a multiple of ``alignment``.
+        """
         data = blocks.reshape(-1).view(np.uint8).data
         size = len(data) // len(tags)
         with arenas.writing:
@@ -86,7 +90,7 @@ class ChunkCache:
                 return
             try:
                 while tags:
-                    count = self._append(tags, data, size)
+                    count = self._append(tags, data, size, alignment)
                     tags, data = tags[count:], data[count * size :]
             except OSError:  # The system has no memory to spare.
                 pass
@@ -104,15 +108,16 @@ class ChunkCache:
     def _entries(self) -> np.ndarray:
         return np.ndarray((self._buckets, 2 * _WAYS), np.int64, self.memory, self._table)
 
-    def _append(self, tags: Sequence[int], data: memoryview, size: int) -> int:
+    def _append(self, tags: Sequence[int], data: memoryview, size: int, alignment: int) -> int:
         """Write as many of the blocks as fit before the ring's end, and return their number."""
         memory, capacity = self.memory, self.capacity
         head = _HEAD.unpack_from(memory, self._offset)[0] or capacity  # No position is 0.
-        if capacity - head % capacity < size:  # A block is never split.
-            head += -head % capacity
+        gap = -(head % capacity) % alignment
+        fits = head % capacity + gap + size <= capacity  # A block is never split.
+        head += gap if fits else -head % capacity
         count = min(len(tags), (capacity - head % capacity) // size)
         _set_head(memory, self._offset, head + count * size)
-        self.arena.write(self.offset_of(head), data[: count * size])
+        self.arena.write(self._ring_start + head % capacity, data[: count * size])
         for tag, position in zip(tags, range(head, head + count * size, size), strict=False):
             at = self._table + tag % self._buckets * _BUCKET.size
             bucket = _BUCKET.unpack_from(memory, at)

@@ -17,12 +17,12 @@ from tango_safeloader.storage.array_layout import ArrayLayout
 from tango_safeloader.storage.cache import ChunkCache
 from tango_safeloader.storage.decoding import Decoder, Source
 from tango_safeloader.storage.mapped_file import MappedFile
+from tango_safeloader.storage.rows import ALIGNED_ROWS, CachedRows, gather
 from tango_safeloader.storage.selections import Axis, Piece
 from tango_safeloader.storage.threads import for_each, loader_workers
 
 _MAX_BAND_BYTES = 256 << 20
 _CLAIMED_BYTES = 16 << 10  # A claim costs as much as decoding a smaller block.
-_LONG_ROW_BYTES = 4 << 10
 _FEW_BLOCKS = 8
 
 
@@ -45,6 +45,7 @@ class ChunkedArray:
         tag = xxh3_64_intdigest(name.encode(), mapped.version) >> 2
         size = math.prod(decoder.shape) * self.dtype.itemsize
         self._chunks = Blocks(decoder.shape, decoder.strides, size, tag, False)
+        self._cached: CachedRows | None = None
 
     @cached_property
     def _bands(self) -> Blocks:
@@ -91,21 +92,22 @@ class ChunkedArray:
         numbers, within = np.divmod(rows, self._band_rows)
         blocks = self._for_rows(cache)
         cache = self._if_useful(cache, blocks)
+        missing = None
         if self._whole_rows and not self._filtered:
             index = self.decoder.expect(file, len(rows))
             if index is not None and (offsets := index[numbers, 0]).all():
-                return _gather(self.decoder.memory, offsets + within * self._row_bytes, flat)
+                return gather(self.decoder.memory, offsets + within * self._row_bytes, flat)
         elif cache and blocks is self._bands:
-            positions = cache.find_all(numbers + blocks.first_tag)
-            if positions[positions.argmax()] >= cache.oldest():
-                _gather(cache.memory, cache.offset_of(positions) + within * self._row_bytes, flat)
-                if not len(missing := (positions < cache.oldest()).nonzero()[0]):
-                    return None
-                part = np.empty((len(missing), self._row_bytes), np.uint8)
-                self._decode_rows(file, blocks, rows[missing], part, cache)
-                flat[missing] = part
-                return None
-        return self._decode_rows(file, blocks, rows, flat, cache)
+            if (cached := self._cached) is None or cached.cache() is not cache:
+                bands = self.decoder.counts[0]
+                cached = self._cached = CachedRows(cache, blocks.first_tag, bands, self._row_bytes)
+            missing = cached.read(cache, numbers, within, flat)
+        if missing is None:
+            self._decode_rows(file, blocks, rows, flat, cache)
+        elif len(missing):
+            part = np.empty((len(missing), self._row_bytes), np.uint8)
+            self._decode_rows(file, blocks, rows[missing], part, cache)
+            flat[missing] = part
 
     def _read_in_one_band(self, selection: Any, cache: ChunkCache | None) -> Any:
         """A short cut to a row, or a window of rows, that needs no decoding. Else ``None``."""
@@ -131,8 +133,8 @@ class ChunkedArray:
                 return None
             if not (position := cache.find(self._bands.first_tag + number)):
                 return None
-            offset = cache.offset_of(position)
-            value = np.ndarray(shape, self.dtype, cache.memory, offset + first).copy()
+            offset = position % cache.capacity
+            value = np.ndarray(shape, self.dtype, cache.ring, offset + first).copy()
             if position < cache.oldest():
                 return None
         return value if shape else value[()]
@@ -190,7 +192,9 @@ class ChunkedArray:
 
         for_each(decode, range(len(numbers)), self._parallel_bytes(blocks))
         if cache:
-            cache.insert((rows + blocks.first_tag).tolist(), out)
+            cache.insert(
+                (rows + blocks.first_tag).tolist(), out, size if len(rows) >= ALIGNED_ROWS else 1
+            )
 
     def _copy(
         self,
@@ -203,8 +207,8 @@ class ChunkedArray:
     ) -> bool:
         """Copy a selection. With ``or_h5py``, return False instead where h5py would be faster."""
         cache = self._if_useful(cache, blocks)
-        axes, cell = selections.in_cells(axes, blocks.shape[-1])
-        shape, item = (*blocks.shape[:-1], blocks.shape[-1] // cell), _void(cell * out.itemsize)
+        axes, shape, cell = selections.in_cells(axes, blocks.shape)
+        item = _void(cell * out.itemsize)
         target = np.ndarray(tuple(map(len, axes)), item, out)
         pieces = list(selections.split(axes, shape, blocks.strides))
 
@@ -223,7 +227,7 @@ class ChunkedArray:
             oldest = cache.oldest()
             for position, (_, in_block, in_output) in zip(positions, pieces, strict=True):
                 if position >= oldest:
-                    block = np.ndarray(shape, item, cache.memory, cache.offset_of(position))
+                    block = np.ndarray(shape, item, cache.ring, position % cache.capacity)
                     target[in_output] = block[in_block]
             oldest = cache.oldest()
             return [piece for at, piece in zip(positions, pieces, strict=True) if at < oldest]
@@ -256,6 +260,8 @@ class ChunkedArray:
     ) -> None:
         """Decode blocks into the cache, leaving to other processes those that they are at."""
         claims = cache.shared and blocks.nbytes >= _CLAIMED_BYTES and loader_workers() > 1
+        in_rows = blocks is self._bands and self._band_rows >= ALIGNED_ROWS
+        alignment = self._row_bytes if in_rows else 1
         contended: list[Piece] = []
 
         def fetch(piece: Piece, wait: bool = False) -> None:
@@ -265,7 +271,7 @@ class ChunkedArray:
                 return contended.append(piece)
             try:
                 if not claims or from_cache([piece]):
-                    cache.insert([tag], decode(piece))
+                    cache.insert([tag], decode(piece), alignment)
             finally:
                 if claimed:
                     cache.unclaim(tag)
@@ -288,15 +294,3 @@ class ChunkedArray:
 @lru_cache(maxsize=256)
 def _void(size: int) -> np.dtype[Any]:
     return np.dtype((np.void, size))
-
-
-def _gather(memory: Any, offsets: np.ndarray, out: np.ndarray) -> None:
-    """Fill each row of ``out`` with the bytes at its offset."""
-    size = out.shape[1]
-    if size < _LONG_ROW_BYTES:
-        row_at_each_byte = np.ndarray(len(memory) - size + 1, _void(size), memory, 0, (1,))
-        np.ndarray(len(out), row_at_each_byte.dtype, out)[:] = row_at_each_byte[offsets]
-        return
-    source, target, start = memoryview(memory), out.data.cast("B"), 0  # One copy, not numpy's two.
-    for offset in offsets.tolist():
-        target[start : (start := start + size)] = source[offset : offset + size]

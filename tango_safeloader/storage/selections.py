@@ -66,16 +66,21 @@ def split(axes: Sequence[Axis], block: Sequence[int], strides: Sequence[int]) ->
         yield sum(numbers), in_block, in_output
 
 
-def in_cells(axes: Sequence[Axis], block_length: int) -> tuple[Sequence[Axis], int]:
-    """The axes, with the last counted in cells, and the number of values in a cell.
+def in_cells(
+    axes: Sequence[Axis], block: tuple[int, ...]
+) -> tuple[Sequence[Axis], tuple[int, ...], int]:
+    """The axes and a block's shape, both counted in cells, and the number of values in a cell.
 
     numpy is slow over a short last axis, so values that always move together are taken as one.
     """
-    last = axes[-1]
-    if not isinstance(last, range) or last.step != 1:
-        return axes, 1
-    cell = math.gcd(last.start, last.stop, block_length)
-    return [*axes[:-1], range(last.start // cell, last.stop // cell)], cell
+    cell = 1
+    while len(axes) > 1 and isinstance(axes[-1], range) and axes[-1] == range(block[-1]):
+        axes, block, cell = axes[:-1], block[:-1], cell * block[-1]
+    if not isinstance(last := axes[-1], range) or last.step != 1:
+        return axes, block, cell
+    run = math.gcd(last.start, last.stop, block[-1])
+    axes = [*axes[:-1], range(last.start // run, last.stop // run)]
+    return axes, (*block[:-1], block[-1] // run), cell * run
 
 
 def runs(keys: np.ndarray) -> Iterator[tuple[int, int]]:

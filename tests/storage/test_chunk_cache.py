@@ -205,7 +205,7 @@ def test_a_reader_can_tell_when_its_block_was_overwritten():
     try:
         for tag in itertools.cycle(range(1, 9)):
             if position := cache.find(tag):
-                block = np.ndarray(100_000, "u1", cache.memory, cache.offset_of(position)).copy()
+                block = np.ndarray(100_000, "u1", cache.ring, position % cache.capacity).copy()
                 if position >= cache.oldest():
                     assert block.min() == block.max() == tag
                     hits += 1
