@@ -33,7 +33,7 @@ def owned(batch: Any, stacked: bool = False, depth: int = 0) -> Any:
 
     ``stacked`` says that the tensors in its dicts were made by a collator, so need no look.
     """
-    cls: type = type(batch)
+    cls = type(batch)
     if cls in paths.ATOMS or depth > _MAX_DEPTH:
         return batch
     if issubclass(cls, torch.Tensor):
@@ -56,7 +56,7 @@ def owned(batch: Any, stacked: bool = False, depth: int = 0) -> Any:
             return _copy_with(batch, changed, operator.setitem)
         values = [changed.get(index, value) for index, value in enumerate(batch)]
         return tuple.__new__(cls, values)  # A named tuple's own constructor takes them one by one.
-    if depth <= _MAX_RECORD_DEPTH and _is_record(cls):
+    if depth <= _MAX_RECORD_DEPTH and _is_record(cls):  # type: ignore[arg-type]
         return _copy_with(batch, _changed(_fields(batch, depth), False, depth), object.__setattr__)
     return batch
 
