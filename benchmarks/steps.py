@@ -103,8 +103,9 @@ def predicting(folder: Path, effort: Effort) -> Iterator[Row]:
 
 
 def _write_rows(folder: Path) -> Path:
-    with h5py.File(path := folder / "steps.h5", "w") as file:
-        file["x"] = np.random.default_rng(0).random((_ROWS, _WIDTH), "float32")
+    if not (path := folder / "steps.h5").exists():
+        with h5py.File(path, "w") as file:
+            file["x"] = np.random.default_rng(0).random((_ROWS, _WIDTH), "float32")
     return path
 
 
