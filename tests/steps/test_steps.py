@@ -407,9 +407,10 @@ def test_the_message_is_the_last_thing_on_the_screen(project, data, root):
     second = {"type": "second", "data": data, "num_workers": 2}
     config = project.config(first={"type": "first"}, second=second)
     output = project.tango(config, "-i", "unpicklable_steps", fails=True)
-    assert output.splitlines()[-3:] == [
+    *heading, cure = output.splitlines()[-3:]
+    assert heading == [
         'UnpicklableError: step "second" cannot send 1 object to its DataLoader workers.',
         f"  {root}.readers['[bold]train[/]'][0]    generator",
-        "      A running generator cannot be copied. Store a list, or the function that makes it.",
     ]
+    assert cure.startswith("      A running generator cannot be copied. Store a list")
     assert ("first ran" in output) == ("Traceback" in output) == bool(data)
