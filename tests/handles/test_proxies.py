@@ -14,11 +14,12 @@ import h5py
 import handle_cases as make
 import numpy as np
 import pytest
-from handle_cases import CASES, ROWS, run_python
+from handle_cases import CASES, ROWS
 
 from tango_safeloader import SafeDataLoader, lazy, register_handle
-from tango_safeloader.errors import InputError, ReadOnlyError, Refusal
+from tango_safeloader.errors import HandleError, InputError, ReadOnlyError, Refusal
 from tango_safeloader.handles.proxy import is_proxy
+from tango_safeloader.storage.open_files import file_bound
 
 
 @pytest.fixture(autouse=True)
@@ -193,26 +194,56 @@ def test_a_description_must_be_lazy():
         pickle.dumps(Misdescribed())
 
 
-def test_5000_files_need_few_descriptors_and_flat_memory(tmp_path):
+def test_5000_files_need_few_descriptors_and_flat_memory(project):
     with h5py.File("seed.h5", "w") as file:
         file["x"] = ROWS
     for index in range(5000):
         shutil.copyfile("seed.h5", f"{index}.h5")
-    code = """
-        import json, resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        import h5py, psutil
-        from tango_safeloader import lazy
-
-        files = [lazy(h5py.File, f"{index}.h5") for index in range(5000)]
-        early, total, process = files[0]["x"], 0, psutil.Process()
-        for index, file in enumerate(files):
-            total += int(file["x"][1])
-            if index == 1000:
-                memory = process.memory_info().rss
-        evicted = not any(held.path.endswith("/0.h5") for held in process.open_files())
-        print(json.dumps([total, evicted, early[:].tolist(), process.memory_info().rss - memory]))
-    """
-    total, evicted, early, growth = json.loads(run_python(code, tmp_path))
+    total, evicted, early, growth = json.loads(project.script("many_proxies.py"))
     assert (total, evicted, early) == (5000 * ROWS[1], True, ROWS)
     assert growth < 40 << 20  # An open file costs about half a megabyte.
+
+
+def copies(count):
+    make.h5().close()
+    return [shutil.copyfile("a.h5", f"{index}.h5") for index in range(count)]
+
+
+def test_dropped_proxies_do_not_count_against_the_bound_on_open_files():
+    first, *others = copies(file_bound() + 10)
+    kept = lazy(h5py.File, first)
+    real = kept.__wrapped__
+    for name in others:
+        assert lazy(h5py.File, name)["x"][1] == ROWS[1]
+        assert not is_open(name)
+    assert kept.__wrapped__ is real
+
+
+def test_a_file_and_its_map_count_as_one_open_file():
+    names = copies(file_bound())
+    files = [lazy(h5py.File, name) for name in names]
+    assert [file["x"][1] for file in files] == [ROWS[1]] * len(names)
+    assert is_open(names[0])
+
+
+def test_a_member_pickles_alike_whatever_was_read():
+    make.h5().close()
+    file = lazy(h5py.File, "a.h5")
+    before = pickle.dumps(file["x"])
+    assert file["x"][1] == ROWS[1] and file["x"].name == "/x" and file["x"].attrs["unit"] == "m"
+    assert pickle.dumps(file["x"]) == before and pickle.loads(before)[:].tolist() == ROWS
+    assert pickle.loads(pickle.dumps(file["x"].attrs))["unit"] == "m"
+
+
+@pytest.mark.filterwarnings("ignore:.*was modified")
+def test_a_proxy_follows_its_file_as_it_changes():
+    make.h5().close()
+    rows = lazy(h5py.File, "a.h5")["x"]
+    assert rows[1] == ROWS[1]
+    with h5py.File("b.h5", "w") as other:
+        other["first"], other["x"] = np.zeros(10_000), [5, 6]
+    Path("a.h5").write_bytes(Path("b.h5").read_bytes())
+    assert (rows.shape, rows[1]) == ((2,), 6)
+    os.truncate("a.h5", 100)
+    with pytest.raises(HandleError, match=r"a\.h5 was truncated"):
+        rows[1]
