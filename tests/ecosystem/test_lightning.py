@@ -16,6 +16,7 @@ def result(run_program, table):
         **step("fit_on_two_ranks", "built_before", built_in_rank=False),
         **step("fit_on_two_ranks", "built_in_rank", built_in_rank=True),
         predict={"type": "predict", "path": table},
+        resume={"type": "fit_from_checkpoints", "path": table},
     )
 
 
@@ -50,3 +51,11 @@ def test_two_ranks_split_the_rows_once(result, step):
         for share in (left, right):
             assert share["workers"] == 2
             assert share["x"] == [[i, -i] for i in share["index"]]
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "batches_done"), [("step=3", 3), ("step=8", 8), ("step=11", 11), ("epoch=0", 8)]
+)
+def test_a_checkpoint_resumes_at_the_next_batch(result, checkpoint, batches_done):
+    runs = result("resume")
+    assert runs[checkpoint] == runs["unbroken"][4 * batches_done :]

@@ -75,3 +75,25 @@ def fit_on_two_ranks(path: str, name: str, built_in_rank: bool):
     loader = None if built_in_rank else SafeDataLoader(**options)
     trainer(devices=2, strategy="ddp_spawn").fit(Recorder(folder, options), loader)
     return by_rank(folder)
+
+
+@json_step
+def fit_from_checkpoints(path: str):
+    """The batches of an unbroken run, and of runs resumed within an epoch and after one."""
+
+    def fit(name, resume_from=None, callbacks=()):
+        folder, loader = folder_for(name), SafeDataLoader(Rows(path), 4, shuffle=True, seed=1)
+        run = trainer()
+        run.callbacks += callbacks
+        run.fit(Recorder(folder), loader, ckpt_path=resume_from)
+        return [index for epoch in by_rank(folder)[0] for index in epoch["index"]]
+
+    save = lightning.pytorch.callbacks.ModelCheckpoint
+    callbacks = [
+        save("saved", "{step}", save_top_k=-1, every_n_train_steps=1),
+        save("saved", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True),
+    ]
+    runs = {"unbroken": fit("unbroken", callbacks=callbacks)}
+    for name in ("step=3", "step=8", "step=11", "epoch=0"):
+        runs[name] = fit(name, f"saved/{name}.ckpt")
+    return runs
