@@ -61,6 +61,9 @@ def error_of(dataset, batch_size=500, **options):
     "options", [{}, {"num_workers": 1}, {"num_workers": 1, "start_method": "fork"}], ids=str
 )
 def test_an_error_names_the_index_and_keeps_its_class_and_fields(options):
+    if "start_method" in options and not hasattr(os, "fork"):
+        pytest.skip("no fork here")
+
     class Local(LookupError):
         def __init__(self, first, second):
             self.total, self.lock = first + second, (n for n in ())
@@ -243,6 +246,7 @@ def test_skipping_hides_no_interrupt_death_or_lack_of_memory(workers):
             list(SafeDataLoader(failing(KeyboardInterrupt, [1], 4), skip_errors=9))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="its ranks are forked")
 def test_ranks_give_as_many_batches_though_some_are_emptied(project):
     assert project.script("two_ranks.py", "skipping").count("rank is done") == 2
 

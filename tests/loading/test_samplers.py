@@ -1,5 +1,6 @@
 import collections
 import itertools
+import os
 import random
 
 import h5py
@@ -184,6 +185,7 @@ def test_a_config_is_checked_without_any_data(name, keys, message):
         check_arguments(name, keys, Sampler)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="its ranks are forked")
 def test_samplers_states_and_huge_datasets_on_two_real_ranks(project):
     assert project.script("two_ranks.py", "sampling").count("rank is done") == 2
 

@@ -1,5 +1,6 @@
 import dataclasses
 import datetime
+import os
 import random
 import types
 
@@ -68,6 +69,9 @@ def test_a_step_gives_the_option_to_its_loaders():
 
 @pytest.mark.parametrize("options", [{}, {"seed": 1}, {"start_method": "fork"}], ids=str)
 def test_random_items_raise_no_alarm_and_nothing_changes(options):
+    if "start_method" in options and not hasattr(os, "fork"):
+        pytest.skip("no fork here")
+
     def run(verify):
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
         dataset = toy.Noisy()
