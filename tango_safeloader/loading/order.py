@@ -45,7 +45,7 @@ class Order:
             return self._slices(start)
         if self._is_seeded or self._repeats:
             return self._with_private_generators(start)
-        self.snapshots = [self._snapshot()]
+        self.snapshots = [self._snapshot(first=True)]
         return self._after_snapshot(self._from(start))
 
     def save(self, started: bool) -> list[dict[str, Any]]:
@@ -53,8 +53,8 @@ class Order:
             return []
         if not started:  # The next epoch draws from the global generators as they are by then.
             return [self._sources.save()]
-        missing = (1 if self._is_seeded else 2) - len(self.snapshots)
-        return [*self.snapshots, *(self._snapshot() for _ in range(missing))]
+        missing = range(len(self.snapshots), 1 if self._is_seeded else 2)
+        return [*self.snapshots, *(self._snapshot(first=not number) for number in missing)]
 
     def load(self, snapshots: list[dict[str, Any]], started: bool) -> None:
         if started:
@@ -69,17 +69,17 @@ class Order:
         owner = self.index_sampler if self.stateful is None else None
         return OrderSources(owner, self._dataset, self._generator)
 
-    def _snapshot(self) -> dict[str, Any]:
-        snapshot = self._sources.save(attributes=not self.snapshots)
+    def _snapshot(self, first: bool) -> dict[str, Any]:
+        snapshot = self._sources.save(attributes=first)
         return snapshot if self._is_seeded else {**snapshot, "global": Streams({}).export()}
 
     def _after_snapshot(self, batches: Iterator[Any]) -> Iterator[Any]:
-        self.snapshots.append(self._snapshot())
+        self.snapshots.append(self._snapshot(first=False))
         yield from batches
 
     def _with_private_generators(self, start: int) -> Iterator[Any]:
         if not self._repeats:
-            self.snapshots = [self._snapshot()]
+            self.snapshots = [self._snapshot(first=True)]
         stream = self._go_back_to(self.snapshots[0])
         batches = stream.call(self._from, start)
         for snapshot in self.snapshots[1:]:

@@ -57,6 +57,7 @@ def error_of(dataset, batch_size=500, **options):
     return caught.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 1}, {"num_workers": 1, "start_method": "fork"}], ids=str
 )
