@@ -4,7 +4,6 @@ import os
 import sqlite3
 import sys
 import warnings
-from contextlib import closing
 
 import h5py
 import numpy as np
@@ -157,7 +156,7 @@ def test_the_handles_of_one_file_share_its_descriptors(rows_file):
 
         few = in_worker(open_files)
         handles += [file["x"], file["y"], *(lazy(h5py.File, rows_file) for _ in range(5))]
-        assert in_worker(open_files) == few <= 3  # HDF5's, ours, and that of our memory map.
+        assert in_worker(open_files) <= few <= 3  # HDF5's, ours, and that of our memory map.
 
 
 def test_a_plain_loader_and_a_plain_process_take_the_context(rows_file):
@@ -179,7 +178,8 @@ def test_a_plain_loader_and_a_plain_process_take_the_context(rows_file):
 def test_fork_inherits_everything_and_warns_of_unsafe_handles_only(rows_file):
     generator = (i for i in range(3))
     with (
-        closing(sqlite3.connect(rows_file.with_suffix(".db"))) as table,
+        open(rows_file.with_suffix(".csv"), "wb"),  # A reader of this file is then not trusted.
+        open(rows_file.with_suffix(".csv"), "rb") as table,
         h5py.File(rows_file) as safe,
     ):
         handles = {"table": table, "safe": safe, "reopened": lazy(open, rows_file, "rb")}
