@@ -80,14 +80,19 @@ class HDF5Dataset(ColumnarDataset, metaclass=_NamedByPackage):
         return self._hdf5.samples.length
 
     def __getitem__(self, index: int) -> Any:
-        return self.__items(_as_indices([index]))[0]
+        item = self._hdf5.read_one(index if type(index) is int else _as_indices([index]).item())
+        return item if self.transform is None else self.transform(item)
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         # A transform's draws must come between those of the crops, as they do item by item.
         interleaved = self._draws and self.transform is not None
         if interleaved or type(self).__getitem__ is not _GETITEM:
             return [self[index] for index in indices]
-        return self.__items(_as_indices(indices))
+        if not len(wanted := _as_indices(indices)):
+            return []
+        keys, columns = self._hdf5.sources.fields, self._hdf5.read(wanted, as_array)
+        items = [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
+        return items if self.transform is None else [self.transform(item) for item in items]
 
     def split(
         self, splits: Mapping[str, Any], split_by: Any = None, seed: int | str = 0
@@ -155,13 +160,6 @@ class HDF5Dataset(ColumnarDataset, metaclass=_NamedByPackage):
         if live := state.pop("_hdf5_live", None):
             table.sources.from_parent(*live)
         vars(self).update(state)
-
-    def __items(self, indices: np.ndarray) -> list[Any]:
-        if not len(indices):
-            return []
-        keys, columns = self._hdf5.sources.fields, self._hdf5.read(indices, as_array)
-        items = [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
-        return items if self.transform is None else [self.transform(item) for item in items]
 
     @property
     def _draws(self) -> bool:

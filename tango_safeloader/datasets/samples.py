@@ -56,6 +56,15 @@ class Samples:
             steps *= self.stride
         return self.sources[ranges], steps + self.first_rows[ranges]
 
+    def locate_one(self, index: int) -> tuple[int, int]:
+        """``locate`` without the cost of arrays."""
+        if not -self.length <= index < self.length:
+            raise IndexError(f"Index {index} is out of range for {self.length:,} samples.")
+        index %= self.length
+        number = self.first_indices.searchsorted(index, "right") - 1
+        steps = index - self.first_indices.item(number)
+        return self.sources.item(number), self.first_rows.item(number) + steps * self.stride
+
     def require_some(self, split: str) -> None:
         if not self.length:
             longest = (self.ranges[:, 2] - self.ranges[:, 1]).max(initial=0)

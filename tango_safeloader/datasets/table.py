@@ -51,6 +51,7 @@ class Table:
         crops = dict.fromkeys(self._cropper.keys, crop.shape) if crop and self._cropper else {}
         self._columns = make_columns(sources, window if isinstance(window, int) else None, crops)
         self.draws = crop is not None and crop.at == "random"
+        self._named = all(type(field.spec()) is str for field in sources.fields.values())
         self.selector = Selector.of(sources) if self._is_format_1() else None
 
     @classmethod
@@ -129,6 +130,17 @@ class Table:
                 column.fill(file, part, out)
         return [column.finish(batch, made) for column, (made, _) in zip(columns, room, strict=True)]
 
+    def read_one(self, index: int) -> dict[str, Any]:
+        """One sample. Where each field is one selection, that skips the cost of a batch."""
+        (source, row), window = self.samples.locate_one(index), self.samples.window
+        if not self._named or self.crop or isinstance(window, str):
+            columns = self.read(np.array([index], np.int64), as_array)
+            return {key: column[0] for key, column in zip(self._columns, columns, strict=True)}
+        file = self.sources.open(self.sources.file_of.item(source))
+        rows = row if window is None else slice(row, row + window)
+        named: Any = self._columns
+        return {key: column.reader.array(file, source).read(rows) for key, column in named.items()}
+
     def values(self, key: str, indices: np.ndarray | None) -> np.ndarray:
         """One field of many samples: an array of numbers if they stack, or else of objects."""
         pieces = [self.read(block, as_array, [key])[0] for block in self._scan(key, indices)]
@@ -151,7 +163,7 @@ class Table:
     def describe(self, index: int) -> str:
         if not -self.samples.length <= index < self.samples.length:
             return "out of range"
-        (source,), (row,) = self.samples.locate(np.array([index], np.int64))
+        source, row = self.samples.locate_one(index)
         window, where = self.samples.window, self.sources.where(source)
         if isinstance(window, int):
             return f"rows {row} to {row + window - 1} of {where}"
@@ -165,9 +177,8 @@ class Table:
             yield np.arange(start, stop) if indices is None else indices[start:stop]
 
     def _is_format_1(self) -> bool:
-        named = all(type(field.spec()) is str for field in self.sources.fields.values())
         rows = self.samples.window is None and self.samples.stride == 1 and self.ranges is None
-        return named and rows and self.crop is None and not self.sources.has_groups
+        return self._named and rows and self.crop is None and not self.sources.has_groups
 
 
 def _stacked(column: Any) -> np.ndarray:

@@ -74,6 +74,7 @@ class TrackReader:
         ]
         numbers = {form: number for number, form in enumerate(dict.fromkeys(forms))}
         self._forms, self._form_of = list(numbers), np.array([numbers[form] for form in forms])
+        self._rows_of_files = window is None and not (self.track.whole or sources.has_groups)
         self._names: dict[int, str] = {}
 
     def form(self, sources: np.ndarray) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
@@ -91,6 +92,9 @@ class TrackReader:
     def read(self, file: HDF5File, batch: Batch, out: Any) -> None:
         """Read samples that are all in ``file``."""
         is_one_run = not (self._crop or self.track.axis)  # Of the file's bytes, if contiguous.
+        if is_one_run and self._rows_of_files:
+            self._read_rows(self.array(file, batch.sources[0]), batch, out)
+            return
         if is_one_run and type(out) is np.ndarray and self._gather(file, batch, out):
             return
         if self.track.whole or not is_one_run:

@@ -174,9 +174,11 @@ def test_samples_are_what_h5py_reads(tmp_path, seed):
         stride = 1 if window == "all" else pick(rng, 1, 1, 2, 4)
         fields = {key: spec for key, spec in (FIELDS | ORIGIN).items() if rng.random() < 0.8}
         fields |= {"image": "image", "mask": FIELDS["mask"]}
-        wanted = [
-            {key: item[key] for key in fields} for item in plain_items(sources, window, stride)
-        ]
+        everything = plain_items(sources, window, stride)
+        wanted = [{key: item[key] for key in fields} for item in everything]
+        named = {key: spec for key, spec in FIELDS.items() if isinstance(spec, str)}
+        by_name = HDF5Dataset(**where, fields=named, window=window, stride=stride)
+        assert_same(list(by_name), [{key: item[key] for key in named} for item in everything])
         crop = None
         if rng.random() < 0.5:
             shape = pick(rng, [3], [2, 4], [4, 1])
