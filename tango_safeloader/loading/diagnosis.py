@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tango_safeloader.errors import SafeLoaderWarning, SampleError
-from tango_safeloader.loading.failures import Failure
+from tango_safeloader.loading.failures import Failure, PackedError
 from tango_safeloader.loading.fetching import Fetcher, Outcome, Reading, Task
 from tango_safeloader.loading.seeding import Streams
 from tango_safeloader.loading.verify import Summary, differences, summarize
@@ -37,6 +37,8 @@ class Diagnosis:
 
     def of_failure(self, failure: Failure) -> str:
         """Sentences to add to a worker's error, if the same samples work in this process."""
+        if _would_write(failure):
+            return ""
         fetcher = self._make_fetcher()
         streams: Any = fetcher.streams
 
@@ -58,6 +60,8 @@ class Diagnosis:
 
     def verify(self, task: Task, outcome: Outcome, batched: bool) -> None:
         """Raise if a worker's batch differs from this process's, where that is not random."""
+        if any(map(_would_write, outcome.skipped)):
+            return
         fetcher, indices = self._make_fetcher(), task[1] if batched else [task[1]]
         with attributes_restored(fetcher.dataset):
             ours = _read(fetcher, task, outcome)
@@ -88,6 +92,10 @@ class Diagnosis:
             return _FORKED_CURES
         fixed_hashes = os.environ.get("PYTHONHASHSEED", "").isdigit()
         return _CURES + _FORK_CURE + ("" if fixed_hashes else _HASH_CURE)
+
+
+def _would_write(failure: Failure) -> bool:
+    return isinstance(failure.error, PackedError) and failure.error.refused_a_write
 
 
 def _read(fetcher: Fetcher, task: Task, theirs: Outcome) -> Reading | Failure:

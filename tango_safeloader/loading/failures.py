@@ -1,6 +1,7 @@
 """An error from a dataset or collator: who is to blame, and how it reaches the user's code."""
 
 import copy
+import io
 import pickle
 import sys
 import traceback
@@ -12,6 +13,7 @@ from typing import Any
 from tango.common.exceptions import ConfigurationError
 
 from tango_safeloader.errors import SampleError, printable
+from tango_safeloader.library_errors import is_sqlite_read_only
 
 _MOST_KINDS = 8  # Items of more kinds than this are all unlike, and none of them is the odd one.
 
@@ -52,6 +54,8 @@ class PackedError:
             f"Caught {cls.__name__} in DataLoader worker process {worker_id}.\n"
             f"Original {''.join(traceback.format_exception(error)).rstrip()}"
         )
+        self.refused_a_write = any(map(_refused_a_write, _chain(error)))
+        """If so, the main process must not try it: there the handle can write."""
         self._class = next(base for base in cls.__mro__ if any_class or _survives(base))
         _, args, *state = _built_in_base(cls).__reduce__(error)
         self._args = pickle.dumps([arg if _survives(arg) else repr(arg) for arg in args])
@@ -132,10 +136,23 @@ def _annotate(error: Exception, note: str, trace: str) -> None:
             BaseException.__setattr__(error, "args", args)
     vars(error).setdefault("__notes__", []).append(note)
     # Python 3.10 shows no notes, and nor does Tango's log. Both show the chain of causes.
-    chain: list[BaseException] = [error]
+    cause = SampleError(f"{note}\n{trace}".rstrip())
+    BaseException.__setattr__(_chain(error)[-1], "__cause__", cause)
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """The error, and then the earlier ones that its traceback shows."""
+    chain = [error]
     while (earlier := _shown_before(chain[-1])) and all(earlier is not link for link in chain):
         chain.append(earlier)
-    BaseException.__setattr__(chain[-1], "__cause__", SampleError(f"{note}\n{trace}".rstrip()))
+    return chain
+
+
+def _refused_a_write(error: BaseException) -> bool:
+    with suppress(Exception):  # Its __str__ may fail.
+        classes = (PermissionError, io.UnsupportedOperation)
+        return isinstance(error, classes) or is_sqlite_read_only(error)
+    return False
 
 
 def _shown_before(error: BaseException) -> BaseException | None:

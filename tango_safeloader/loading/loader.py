@@ -141,9 +141,13 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         if self._loaded and self._loaded["started"] and self._loaded["epoch"] == self._epoch:
             return copy.deepcopy(self._loaded)
         passes = self._running
-        epoch = passes.latest if passes.is_current else None
-        is_running = epoch is not None and not epoch.finished and epoch.number + 1 == self._epoch
-        return resuming.save(self, epoch if is_running else None, passes.dataset_epoch)
+        epoch, number = passes.latest if passes.is_current else None, self._epoch
+        # Lightning sets the sampler's epoch to that of a pass after it has begun the pass.
+        if epoch is None or epoch.finished or number - epoch.number not in (0, 1):
+            epoch = None
+        elif resuming.lightning_has_ended(self, epoch):
+            epoch, number = None, epoch.number + 1
+        return resuming.save(self, number if epoch is None else epoch, passes.dataset_epoch)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from there, unless ``set_epoch`` then names another epoch."""

@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import sys
+import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,6 +19,9 @@ from tango_safeloader.loading.streamed_epoch import StreamedEpoch
 from tango_safeloader.machine import rank_and_world_size
 
 _FORMAT = "tango_safeloader 1"
+_LIGHTNING_CALLERS = [
+    f"{package}.utilities.combined_loader" for package in ("lightning.pytorch", "pytorch_lightning")
+]
 _HEADER = ("format", "layout", "epoch", "position", "started", "set_epoch", "rank", "seeds")
 
 
@@ -26,23 +31,38 @@ def new_epoch(loader: Any, number: int, as_arrays: bool = False) -> IndexedEpoch
     return IndexedEpoch(loader, number, as_arrays)
 
 
-def save(loader: Any, running: IndexedEpoch | StreamedEpoch | None, set_epoch: int | None) -> Any:
-    """``running`` is ``None`` between epochs, and ``set_epoch`` the last that the dataset got."""
-    epoch = new_epoch(loader, loader._epoch) if running is None else running
+def save(loader: Any, at: IndexedEpoch | StreamedEpoch | int, set_epoch: int | None) -> Any:
+    """``at`` is a pass, or the next one's number. ``set_epoch`` is what the dataset last got."""
+    epoch, started = (new_epoch(loader, at), False) if isinstance(at, int) else (at, True)
     state = {
         "format": _FORMAT,
         "layout": _layout(loader),
         "epoch": epoch.number,
         "position": epoch.position,
-        "started": running is not None,
+        "started": started,
         "set_epoch": set_epoch,
         "rank": rank_and_world_size()[0],
         "seeds": _seeds(loader),
-        **epoch.save(running is not None),
+        **epoch.save(started),
     }
     if isinstance(epoch, IndexedEpoch) and is_stateful(loader.dataset):
         state["dataset"] = copy.deepcopy(loader.dataset.state_dict())
     return state
+
+
+def lightning_has_ended(loader: Any, epoch: IndexedEpoch | StreamedEpoch) -> bool:
+    """Whether Lightning is asking for the state, and has taken this pass's last batch.
+
+    It stops by ``len()``, so the pass never finishes, and it would take the empty pass that
+    torchdata's protocol then gives for the whole of the next epoch.
+    """
+    callers = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    if any(caller in _LIGHTNING_CALLERS for caller in callers):
+        with suppress(TypeError, NotImplementedError):
+            return epoch.position >= len(loader) and not epoch.owed
+    return False
 
 
 def at_position(loader: Any, epoch: int, position: int) -> dict[str, Any]:
@@ -51,7 +71,7 @@ def at_position(loader: Any, epoch: int, position: int) -> dict[str, Any]:
         for earlier in range(loader._epoch, epoch):  # A sampler may remember its passes.
             collections.deque(Order(loader, earlier).batches(0), 0)
     loader._epoch = epoch
-    state = save(loader, None, None) | {"position": position, "started": True}
+    state = save(loader, epoch, None) | {"position": position, "started": True}
     return {key: state[key] for key in _HEADER}
 
 

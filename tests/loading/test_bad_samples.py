@@ -291,3 +291,16 @@ def test_an_item_that_fails_only_in_a_worker_is_diagnosed(monkeypatch):
 
 def failing_in_workers():
     return toy.Calls(lambda index: 1 / (get_worker_info() is None))
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_errors": 1, "verify": True}], ids=str)
+def test_a_write_that_a_worker_refused_is_not_tried_in_the_main_process(rows_file, options):
+    def write(index):
+        try:
+            file["y"][index] = 9
+        except OSError as error:
+            raise ValueError("wrapped") from error
+
+    with h5py.File(rows_file, "r+") as file:
+        error_of(toy.Calls(write, 2), 1, num_workers=1, **options)
+        assert file["y"][:2].tolist() == [0, 1]

@@ -357,3 +357,21 @@ def test_an_iterable_dataset_with_a_state_of_its_own_is_not_read_again():
         loader.load_state_dict(through_checkpoint(states[place]))
         read.clear()
         assert (list(loader), read) == (events[place:-1], unread)
+
+
+@pytest.mark.parametrize("taken", [2, 4])
+def test_lightnings_way_of_driving_a_loader(taken):
+    """It sets the sampler's epoch after iter(), and stops by len()."""
+
+    def make():
+        return SafeDataLoader(ROWS, 4, True, seed=1, collate_fn=list)
+
+    events, _ = run_with_states(make(), 2)
+    batches = iter(loader := make())
+    loader.sampler.set_epoch(0)
+    list(itertools.islice(batches, taken))
+    ask = eval(
+        "lambda a: a.state_dict()", {"__name__": "lightning.pytorch.utilities.combined_loader"}
+    )
+    (resumed := make()).load_state_dict(ask(loader))
+    assert list(resumed) == (events[2:4] if taken == 2 else events[5:9])
