@@ -13,6 +13,7 @@ from tango_safeloader.storage.mapped_file import MappedFile
 
 _MAX_LISTED = 1 << 22
 _READS_PER_ENTRY = 1 / 16  # Listing a chunk costs a fraction of reading one through HDF5.
+_READS_PER_LISTING = 16
 _SMALL_CHUNK_BYTES = 32 << 10
 
 
@@ -53,6 +54,8 @@ class Decoder:
         if self.listable:
             weight = max(1, self.chunk_bytes // _SMALL_CHUNK_BYTES)
             self._reads_before_listing = count * _READS_PER_ENTRY / weight
+            if layout.filtered:  # Decoded chunks are cached, so a few may be all that is read.
+                self._reads_before_listing += _READS_PER_LISTING
 
     def expect(self, file: Source, reads: int) -> np.ndarray | None:
         """Count reads, and return the index once they have paid for it.

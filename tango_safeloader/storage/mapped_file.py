@@ -32,7 +32,7 @@ _WRITER_OPENS_SECONDS = 2e-4  # Less than it takes to open a file and to write t
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _CLOCK_TICK_NS = 11_000_000 if sys.platform == "linux" else 20_000_000
 _SECOND_NS = 10**9
-_SWEEP_SECONDS = 0.1
+_SWEEP_SECONDS = 0.5
 _MAX_KNOWN = 1 << 16
 """The most entries and answers for all files together, at about 300 bytes each."""
 
