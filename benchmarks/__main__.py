@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     batches,
     layouts,
+    like_fork,
     loading,
     overheads,
     reading,
@@ -45,9 +46,13 @@ QUESTIONS = {
     },
     "What does ten times the data cost?": {
         "ten-times": scaling.ten_times,
-        "opening": layouts.opening,
+        "many-groups": layouts.many_groups,
+        "many-files": layouts.many_files,
+        "index-memory": layouts.index_memory,
     },
     "How quickly do workers start?": {
+        "slow-imports": like_fork.slow_imports,
+        "million-records": like_fork.million_records,
         "startup": startup.epochs,
         "large-array": startup.large_array,
     },

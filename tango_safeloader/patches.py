@@ -124,8 +124,8 @@ CHANGES = (
     ),
     Change(
         "workers.child",
-        "torch's ManagerWatchdog, and its collator for tensors",
-        "The first takes the fork server for the parent; the second writes to /dev/shm",
+        "torch's ManagerWatchdog, its collator for tensors, and the first call of manual_seed",
+        "They take the fork server for the parent, write to /dev/shm, and format a whole stack",
         *_WORKER,
     ),
     Change(
