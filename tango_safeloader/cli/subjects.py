@@ -10,7 +10,7 @@ import h5py
 from tango.common.dataset_dict import DatasetDictBase
 from tango.step import Step
 
-from tango_safeloader.datasets import HDF5Dataset
+from tango_safeloader.datasets.dataset import HDF5Dataset
 from tango_safeloader.datasets.paths import expand_paths
 from tango_safeloader.errors import InputError
 from tango_safeloader.inputs import refuse_unknown

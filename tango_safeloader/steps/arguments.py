@@ -13,7 +13,7 @@ from tango.common.lazy import Lazy
 from tango.integrations.torch import DataLoader
 from tango.step import Step, StepIndexer, WithUnresolvedSteps
 
-from tango_safeloader.datasets import HDF5Dataset
+from tango_safeloader.datasets.dataset import HDF5Dataset
 from tango_safeloader.errors import InputError
 from tango_safeloader.inputs import located
 from tango_safeloader.loading import components, step_defaults
