@@ -53,9 +53,11 @@ def test_two_ranks_split_the_rows_once(result, step):
             assert share["x"] == [[i, -i] for i in share["index"]]
 
 
-@pytest.mark.parametrize(
-    ("checkpoint", "batches_done"), [("step=3", 3), ("step=8", 8), ("step=11", 11), ("epoch=0", 8)]
-)
-def test_a_checkpoint_resumes_at_the_next_batch(result, checkpoint, batches_done):
+@pytest.mark.parametrize("batches_done", [3, 8, 11])
+def test_a_step_checkpoint_resumes_at_the_next_batch(result, batches_done):
     runs = result("resume")
-    assert runs[checkpoint] == runs["unbroken"][4 * batches_done :]
+    assert runs[f"step={batches_done}"] == runs["unbroken"][4 * batches_done :]
+
+
+def test_an_epoch_checkpoint_resumes_with_a_whole_epoch(result):
+    assert sorted(result("resume")["epoch=0"]) == ROWS
