@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from types import MemberDescriptorType
 from typing import Any
 
 from tango.common.exceptions import ConfigurationError
@@ -59,7 +60,8 @@ class PackedError:
         self._class = next(base for base in cls.__mro__ if any_class or _survives(base))
         _, args, *state = _built_in_base(cls).__reduce__(error)
         self._args = pickle.dumps([arg if _survives(arg) else repr(arg) for arg in args])
-        attributes = dict(*state).items()
+        self._message = _text(error)
+        attributes = {**dict(*state), **dict(_slots(error))}.items()
         self._state = pickle.dumps({name: value for name, value in attributes if _survives(value)})
 
     def unpack(self) -> Exception:
@@ -67,15 +69,21 @@ class PackedError:
         local = (c for c in _subclasses(self._class) if (id(c), c.__qualname__) == self._class_key)
         cls = next(local, self._class)
         try:
-            base, args = _built_in_base(cls), pickle.loads(self._args)
-            error = base.__new__(cls, *args)
-            base.__init__(error, *args)
-            for name, value in pickle.loads(self._state).items():
-                BaseException.__setattr__(error, name, value)  # The class may be frozen.
+            error = self._rebuild(cls)
+            if self._message and not _text(error):  # Its __str__ needs a dropped attribute.
+                error = self._rebuild(_with_message(cls, self._message))
         except Exception:  # A class written in C may have a layout that only it can fill.
             with suppress(Exception):
                 return cls(self.text)
             return RuntimeError(self.text)
+        return error
+
+    def _rebuild(self, cls: type) -> Exception:
+        base, args = _built_in_base(cls), pickle.loads(self._args)
+        error = base.__new__(cls, *args)
+        base.__init__(error, *args)
+        for name, value in pickle.loads(self._state).items():
+            BaseException.__setattr__(error, name, value)  # The class may be frozen.
         return error
 
 
@@ -94,10 +102,8 @@ def unlike_the_rest(items: Sequence[Any], collate: Callable[[Any], Any]) -> list
     kinds: list[list[int]] = []
     for place, item in enumerate(items):
         for kind in kinds:
-            pair = [
-                items[kind[0]],
-                item,
-            ]  # Both ways, as a collator may heed only the first's keys.
+            pair = [items[kind[0]], item]
+            # Both ways, as a collator may heed only the first item's keys.
             if not (_error_of(collate, pair) or _error_of(collate, pair[::-1])):
                 kind.append(place)
                 break
@@ -175,6 +181,20 @@ def _built_in_base(cls: type) -> Any:
     while cls.__module__ != "builtins" or cls.__name__ not in vars(sys.modules["builtins"]):
         cls = cls.__base__  # type: ignore[assignment]
     return cls if issubclass(cls, BaseException) else Exception
+
+
+def _slots(error: Exception) -> Iterator[tuple[str, Any]]:
+    """The attributes in ``__slots__``, as of numpy's ``AxisError``. Pickling leaves them out."""
+    for cls in type(error).__mro__:
+        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(member, MemberDescriptorType) and hasattr(error, name):
+                yield name, getattr(error, name)
+
+
+def _with_message(cls: type, message: str) -> type:
+    """A subclass of the same name, which ``except`` clauses still catch."""
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(cls.__name__, (cls,), {**names, "__str__": lambda self: message})
 
 
 def _subclasses(cls: type) -> Iterator[Any]:

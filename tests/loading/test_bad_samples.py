@@ -78,6 +78,7 @@ def test_an_error_names_the_index_and_keeps_its_class_and_fields(options):
         (lambda: UnicodeDecodeError("ascii", b"\xff", 0, 1, "no"), ["object", "reason"]),
         (lambda: json.JSONDecodeError("cut short", "{", 1), ["pos", "doc"]),
         (lambda: InputError("bad name"), []),
+        (lambda: getattr(np, "exceptions", np).AxisError(3, 1), ["axis", "ndim"]),
         (lambda: Local(1, 2), ["total"]),
     ]
     for make, fields in cases:
@@ -89,6 +90,21 @@ def test_an_error_names_the_index_and_keeps_its_class_and_fields(options):
         assert "failed at index 4711." in said
         assert "main process" not in said
         assert "raise make_error()" in shown(error)
+
+
+class Unfinished(Exception):
+    def __init__(self):
+        self.rows = (row for row in ())
+
+    def __str__(self):
+        return f"rows are left in {self.rows.__name__}"
+
+
+def test_an_error_keeps_a_message_that_needs_what_cannot_leave_the_worker():
+    error = error_of(failing(Unfinished), num_workers=1)
+    assert isinstance(error, Unfinished)
+    assert "Unfinished: rows are left in <genexpr>" in shown(error)
+    assert "failed at index 4711." in shown(error)
 
 
 def test_an_error_that_cannot_take_more_text_has_a_cause_that_does():
