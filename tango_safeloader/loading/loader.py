@@ -23,7 +23,13 @@ from tango_safeloader.loading.collate import SafeCollator
 from tango_safeloader.loading.components import ClassAlias, build_callable, build_sampler
 from tango_safeloader.loading.options import MAX_WORKERS, read_options
 from tango_safeloader.loading.passes import PREFETCH, Passes
-from tango_safeloader.loading.samplers import Shard, Shuffle, is_ordered, row_sampler
+from tango_safeloader.loading.samplers import (
+    Shard,
+    Shuffle,
+    is_ordered,
+    row_sampler,
+    shuffle_by_generator,
+)
 from tango_safeloader.loading.seeding import derive
 from tango_safeloader.loading.wrappers import has_set_epoch, with_set_epoch
 from tango_safeloader.machine import rank_and_world_size, usable_cpus
@@ -289,6 +295,8 @@ def _choose_sampler(options: dict[str, Any], seed: int | None) -> None:
         if options["generator"] is not None:
             seed = derive(seed, options["generator"].initial_seed())
         options.update(sampler=Shuffle(dataset, seed), shuffle=None)
+    elif shuffle and (sampler := shuffle_by_generator(dataset, options["generator"])) is not None:
+        options.update(sampler=sampler, shuffle=None)
 
 
 def _accelerate_shards() -> bool:

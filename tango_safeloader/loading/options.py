@@ -1,7 +1,7 @@
 """A loader's options: their types, and which of them conflict."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -11,12 +11,14 @@ from torch.utils.data import IterableDataset
 
 from tango_safeloader.errors import InputError
 from tango_safeloader.inputs import flag, integer, number
+from tango_safeloader.machine import available_memory
 from tango_safeloader.workers.context import SafeContext, resolve_start_method
 
 WORKER_OPTIONS = ("start_method", "prefetch_factor", "pin_memory", "timeout", "verify", "fast_hdf5")
 MAX_WORKERS = 1024
 MAX_PREFETCH = 10_000
 MAX_STREAMED_BATCH = 100_000_000
+_BYTES_IN_LIST = 40  # For each index in a list of Python ints.
 
 
 def worker_count(name: str, value: Any) -> int | str:
@@ -95,4 +97,16 @@ def _refuse_conflicts(options: Mapping[str, Any]) -> None:
             raise InputError(
                 "skip_errors needs a map-style dataset: an IterableDataset has no indices, and its "
                 "iterator ends at the first error. Catch the error inside its __iter__."
+            )
+    elif not is_set("sampler"):
+        _refuse_huge_batch(options.get("batch_size") or 1, options.get("dataset"))
+
+
+def _refuse_huge_batch(batch_size: int, dataset: Any) -> None:
+    if batch_size > MAX_STREAMED_BATCH and isinstance(dataset, Sized):
+        samples = min(batch_size, len(dataset))
+        if samples * _BYTES_IN_LIST > available_memory():
+            raise InputError(
+                "batch_size is too large: there is not enough memory for the indices of a batch "
+                f"of {samples:,} samples."
             )

@@ -111,6 +111,16 @@ class Shuffle(Ordered, RandomSampler):
         return _permutation(self, size, torch.Generator().manual_seed(seed))
 
 
+def shuffle_by_generator(dataset: Any, generator: torch.Generator) -> Shuffle | None:
+    """``None`` leaves the order to torch's sampler, which lists it, and so has to fit in memory."""
+    sampler = Shuffle(dataset, None)
+    sampler.generator = generator
+    if len(dataset) > _LISTED_UP_TO:
+        return sampler
+    require_memory(sampler, len(dataset))
+    return None
+
+
 class Shard(Ordered, DistributedSampler[int]):
     """This rank's share, in the order of torch's ``DistributedSampler``."""
 

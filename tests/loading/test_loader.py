@@ -163,6 +163,8 @@ def test_a_huge_batch_size_is_all_of_a_dataset_but_is_refused_for_a_stream():
     assert [len(batch) for batch in SafeDataLoader(range(5), 10**15, True)] == [5]
     with pytest.raises(ValueError, match="batch_size can be at most"):
         SafeDataLoader(torch.utils.data.ChainDataset([]), 10**15)
+    with pytest.raises(ValueError, match="batch_size is too large"):
+        SafeDataLoader(range(10**14), 10**15)
 
 
 def test_the_class_takes_an_item_type():

@@ -229,3 +229,16 @@ def test_an_order_that_cannot_fit_in_memory_is_refused(monkeypatch):
     monkeypatch.setattr(samplers, "available_memory", lambda: 10**9)
     with pytest.raises(ValueError, match=r"shuffle needs about 8\.0 GB"):
         next(iter(SafeDataLoader(range(10**9), shuffle=True)))
+    with pytest.raises(ValueError, match=r"shuffle needs about 4\.8 GB"):
+        SafeDataLoader(range(10**8), shuffle=True, generator=1)
+
+
+def test_a_huge_dataset_is_shuffled_by_the_users_generator_and_resumed():
+    def make(generator):
+        return SafeDataLoader(range(10**12), 4, True, collate_fn=list, generator=generator)
+
+    loader, resumed = make(1), make(2)
+    first = next(batches := iter(loader))
+    assert next(iter(make(1))) == first != next(iter(make(2)))
+    resumed.load_state_dict(loader.state_dict())
+    assert next(iter(resumed)) == next(batches)
