@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from tango.common.logging import cli_logger
 from tango.integrations.torch import DataCollator, DataLoader
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 
 from tango_safeloader.errors import InputError, SafeLoaderWarning
 from tango_safeloader.inputs import Raw, located
@@ -211,6 +211,8 @@ class SafeDataLoader(DataLoader, Generic[Item]):
             options[name] = getattr(self, name, True)  # torch has had in_order since 2.6.
         for name in ("sampler", "batch_sampler"):  # As built, since they may have state by now.
             options[name] = None if options[name] is None else getattr(self, name)
+        if options["batch_sampler"] is None and self.batch_sampler is not None:
+            options |= _options_of_batching(self.batch_sampler, self.sampler)
         # What has its default value, and was not given, is for the step to decide.
         for name in ("num_workers", "pin_memory", "seed", "verify"):
             value = getattr(self, name)
@@ -273,6 +275,15 @@ def _take_from_step(options: dict[str, Any], step: step_defaults.StepDefaults) -
     if options["seed"] is None:
         defaults["seed"] = step.next_seed()
     options.update({name: value for name, value in defaults.items() if options[name] is None})
+
+
+def _options_of_batching(batcher: Any, sampler: Any) -> dict[str, Any]:
+    """torch forbids setting a loader's batch size or sampler, so people change its batcher."""
+    if type(batcher) is not BatchSampler:
+        unset = {"batch_size": 1, "shuffle": None, "sampler": None, "drop_last": False}
+        return {"batch_sampler": batcher, **unset}
+    swapped = {} if batcher.sampler is sampler else {"sampler": batcher.sampler, "shuffle": None}
+    return {"batch_size": batcher.batch_size, "drop_last": batcher.drop_last, **swapped}
 
 
 def _choose_sampler(options: dict[str, Any], seed: int | None) -> None:

@@ -250,6 +250,21 @@ def test_what_was_set_on_a_ready_made_loader_holds_in_a_step():
     assert (inside.num_workers, inside.verify, inside.seed is None) == (2, True, False)
 
 
+@pytest.mark.parametrize(
+    ("change", "batches"),
+    [
+        (lambda loader: vars(loader.batch_sampler).update(batch_size=4), [[0, 1, 2, 3], [4]]),
+        (lambda loader: vars(loader.batch_sampler).update(drop_last=True), [[0, 1], [2, 3]]),
+        (lambda loader: vars(loader.batch_sampler).update(sampler=[4, 2, 0]), [[4, 2], [0]]),
+        (lambda loader: vars(loader).update(batch_sampler=[[3], [1, 2]]), [[3], [1, 2]]),
+    ],
+    ids=["batch_size", "drop_last", "sampler", "batch_sampler"],
+)
+def test_changes_to_a_ready_made_loaders_batching_hold_in_a_step(change, batches):
+    change(loader := SafeDataLoader(range(5), 2))
+    assert Returns(loader=loader).result()[1] == batches
+
+
 class ByEpoch(toy.Calls):
     epoch = None
 
