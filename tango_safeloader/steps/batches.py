@@ -1,4 +1,4 @@
-"""Reading a loader's batches together with the number of samples in each."""
+"""Reading a loader's batches together with the number of samples that went into each."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -26,12 +26,11 @@ def counted_batches(loader: Any) -> Iterator[tuple[Any, int]]:
     elif is_indexed(loader):
         batches = iter(loader)
         for batch in batches:
-            yield batch, _less_dropped(batch, len(batches.indices))
+            yield batch, len(batches.indices)
     else:
         loader = copy.copy(loader)
         loader.collate_fn = _Counting(loader.collate_fn)
-        for batch, count in loader:
-            yield batch, _less_dropped(batch, count)
+        yield from loader
 
 
 @dataclass
@@ -42,10 +41,12 @@ class _Counting:
         return self.collate_fn(items), len(items)
 
 
-def _less_dropped(batch: Any, count: int) -> int:
-    """A collator may leave samples out. Then every field is shorter, and is not time-major."""
+def samples_kept(batch: Any, count: int) -> int:
+    """How many of its ``count`` samples the collator kept: if fewer, every field is shorter."""
     shapes = list(_shapes(batch))
-    if len({shape[0] for shape in shapes}) != 1 or all(s[1:2] == (count,) for s in shapes):
+    time_major = all(shape[1:2] == (count,) for shape in shapes)
+    packed = all(shape[0] == 1 and len(shape) > 1 for shape in shapes)
+    if time_major or packed or len({shape[0] for shape in shapes}) != 1:
         return count
     return min(count, shapes[0][0])
 

@@ -15,7 +15,7 @@ from tango.step import Step
 from tango_safeloader.errors import InputError
 from tango_safeloader.inputs import refuse_unknown
 from tango_safeloader.steps.arguments import with_datasets_built
-from tango_safeloader.steps.batches import counted_batches
+from tango_safeloader.steps.batches import counted_batches, samples_kept
 from tango_safeloader.steps.mixin import SafeLoaderStep
 from tango_safeloader.steps.resuming import EPOCHS_PATCH, ExactResume
 from tango_safeloader.workers.shared_pickle import RankArgument
@@ -77,7 +77,8 @@ class SafeEvalStep(SafeLoaderStep[dict[str, float]], TorchEvalStep):
         samples = 0
         batches = itertools.islice(counted_batches(loader), steps)
         with Tqdm.tqdm(batches, desc="Evaluating", total=steps) as bar:
-            for step, (batch, count) in enumerate(bar):
+            for step, (batch, given) in enumerate(bar):
+                count = samples_kept(batch, given)
                 for hook in hooks:
                     hook.pre_batch(step, batch)
                 with torch.inference_mode():

@@ -44,6 +44,10 @@ def time_major(items):
     return {"x": torch.tensor([[item["x"] for item in items]] * 2)}
 
 
+def packed(items):
+    return {"x": torch.tensor([[item["x"] for item in items] * 3])}
+
+
 def without_none(items):
     return {"x": torch.tensor([item["x"] for item in items if item])}
 
@@ -63,13 +67,14 @@ def test_the_mean_is_over_samples(tmp_path, kind, batch_size):
     [
         (NUMBERS, {"shuffle": True}, {"num_workers": 2}, 50),
         (NUMBERS, {"collate_fn": f"{__name__}.time_major"}, {}, 50),
+        (NUMBERS, {"collate_fn": f"{__name__}.packed"}, {}, 50),
         (NUMBERS, {}, {"eval_steps": 2}, 31.5),
         ([None] * 60 + NUMBERS, {"collate_fn": f"{__name__}.without_none"}, {}, 50),
         (Stream(NUMBERS), {"collate_fn": f"{__name__}.time_major"}, {"eval_steps": 9}, 50),
         (toy.Calls(lambda i: {"x": 1 / (i > 39) * i}, 101), {"skip_errors": 40}, {}, 70),
         ([{"x": part} for part in torch.arange(101.0).split(32)], {"batch_size": None}, {}, 50),
     ],
-    ids=["workers", "time-major", "eval_steps", "dropped", "stream", "skipped", "ready batches"],
+    ids=["workers", "time-major", "packed", "two", "dropped", "stream", "skipped", "ready"],
 )
 def test_each_batch_counts_by_the_samples_really_in_it(tmp_path, dataset, loader, keys, mean):
     metrics = evaluate(tmp_path, dataset, dataloader={"batch_size": 32, **loader}, **keys)

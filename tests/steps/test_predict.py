@@ -104,6 +104,10 @@ def test_skipped_samples_have_no_row_and_are_listed(tmp_path):
         assert file.attrs["skipped"].tolist() == [1, 4, 5, 6, 7]
 
 
+def odd_ones(items):
+    return torch.utils.data.default_collate(items[1::2])
+
+
 def returns(value):
     return {"model": Calls(lambda x: {"y": value(x)}), "outputs": "y"}
 
@@ -121,6 +125,7 @@ def returns(value):
         ({"cache_results": False}, "Tango would delete the file"),
         ({"loader": {"sampler": "torch::RandomSampler"}}, "takes no sampler"),
         ({"dataset": Stream(), "loader": {"num_workers": 2}}, "num_workers must be 0 or 1"),
+        ({"loader": {"collate_fn": f"{__name__}.odd_ones"}}, r"shape \(2,\) in a batch of 4"),
         ({"dataset": []}, "nothing to store"),
         ({"dataset": [1.0]}, "a batch must be a dict"),
         ({"model": Calls(lambda x: x)}, "must return a dict; got a Tensor"),
