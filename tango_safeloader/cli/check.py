@@ -4,6 +4,7 @@ import json
 import sys
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -139,11 +140,11 @@ def _describe(loader: LoaderPlan) -> str:
 def _probe(dataset: Any) -> tuple[bool, str]:
     """Compare a real worker's first item with ours. Gives whether all is well, and a sentence."""
     streams = isinstance(dataset, IterableDataset)
+    options: Any = {"collate_fn": list, "seed": 0, "timeout": _TIMEOUT}
     items = []
     for where, workers in (("the main process", 0), ("a safe loader's worker", 1)):
         try:
-            options: Any = {"num_workers": workers, "seed": 0, "timeout": _TIMEOUT}
-            items.append(next(iter(SafeDataLoader(dataset, collate_fn=list, **options)))[0])
+            items.append(next(iter(SafeDataLoader(dataset, num_workers=workers, **options)))[0])
         except StopIteration:
             return True, "It has no items."
         except Exception as error:
@@ -154,4 +155,7 @@ def _probe(dataset: Any) -> tuple[bool, str]:
         return True, "A safe loader's worker gives a first item that equals the main process's."
     if streams:
         return True, "A worker's first item differs, as an IterableDataset's may."
+    with suppress(Exception):  # verify passes over what a seed does not fix, as with default_rng().
+        next(iter(SafeDataLoader(dataset, num_workers=1, verify=True, **options)))
+        return True, "A worker's first item equals the main process's, but for random parts."
     return False, f"A worker's first item differs from the main process's: {found}"

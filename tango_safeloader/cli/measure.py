@@ -50,6 +50,19 @@ def seconds_per_sample(options: dict[str, Any], seconds: float, transfer: bool) 
     stages = {"transform": list(_transforms(loader.dataset))}
     if not _reads_whole_batches(loader):
         stages["collation"] = [(loader, "collate_fn")]
+    try:
+        costs, batch, count = _time_stages(loader, stages, seconds)
+    except Exception:  # The dataset may do more with a transform than call it, as to loop over it.
+        costs, batch, count = _time_stages(loader, {**stages, "transform": []}, seconds)
+    if transfer:
+        costs["transfer"] = _transfer_seconds(batch, loader.start_method, seconds / 2) / count
+    return costs
+
+
+def _time_stages(
+    loader: Any, stages: dict[str, list[tuple[Any, str]]], seconds: float
+) -> tuple[dict[str, float], Any, int]:
+    """Times the attributes that ``stages`` name. Also gives a batch, and its number of samples."""
     spent = {stage: 0.0 for stage, places in stages.items() if places}
     with ExitStack() as undo:
         for stage, places in stages.items():
@@ -61,10 +74,7 @@ def seconds_per_sample(options: dict[str, Any], seconds: float, transfer: bool) 
         spent.update(dict.fromkeys(spent, 0.0))
         samples, elapsed = _read_for(batches, seconds)
     spent = {"reading": max(0, elapsed - sum(spent.values())), **spent}
-    costs = {stage: total / samples for stage, total in spent.items()}
-    if transfer:
-        costs["transfer"] = _transfer_seconds(batch, loader.start_method, seconds / 2) / count
-    return costs
+    return {stage: total / samples for stage, total in spent.items()}, batch, count
 
 
 def _epoch_after_epoch(loader: Any) -> Iterator[tuple[Any, int]]:

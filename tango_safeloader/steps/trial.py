@@ -53,7 +53,12 @@ _LOADERS: dict[Any, dict[str, tuple[str, ...]]] = {
     SafeEvalStep.run: {"test_split": ("dataloader",)},
     PredictStep.run: {"split": ("dataloader",)},
 }
-_COUNTS = ("train_steps", "grad_accum", "log_every", "checkpoint_every", "validate_every")
+_INTERVALS = ("validate_every", "checkpoint_every")
+_LEAST = {
+    **dict.fromkeys(("seed", "train_epochs", "eval_steps"), 0),
+    **dict.fromkeys(("train_steps", "validation_steps", "grad_accum", "device_count"), 1),
+    **dict.fromkeys(("log_every", *_INTERVALS), 1),
+}
 
 
 def try_step(step: Step[Any], arguments: Mapping[str, Any]) -> None:
@@ -66,6 +71,7 @@ def try_step(step: Step[Any], arguments: Mapping[str, Any]) -> None:
         _check_splits(arguments)
     if (loaders := _LOADERS.get(type(step).run)) is None:
         return
+    _check_numbers(arguments)
     # Callbacks and engines of the user's own may change a batch before the model gets it.
     model_gets_batch = _check_callbacks(arguments.get("callbacks"))
     if isinstance(step, TorchTrainStep):
@@ -92,18 +98,23 @@ def _check_splits(arguments: Mapping[str, Any]) -> None:
             )
 
 
+def _check_numbers(arguments: Mapping[str, Any]) -> None:
+    for key, least in _LEAST.items():
+        if (value := arguments.get(key)) is not None and not is_pending(value):
+            integer(key, value, least)
+    if type(seed := arguments.get("seed")) is int and seed >= 2**32:
+        raise InputError(f"seed must be less than 2**32, as numpy requires; got {seed}.")
+
+
 def _check_training_keys(arguments: Mapping[str, Any]) -> None:
     given = {key: value for key, value in arguments.items() if value is not None}
     if ("train_steps" in given) == ("train_epochs" in given):
         raise InputError("give either train_steps or train_epochs.")
     if "validate_every" in given and "validation_split" not in given:
         raise InputError("validate_every needs a validation_split.")
-    counts = {
-        key: integer(key, given[key], 1)
-        for key in (*_COUNTS, "validation_steps", "device_count")
-        if key in given and not is_pending(given[key])
-    }
-    every = sorted(counts.get(key, 1) for key in ("validate_every", "checkpoint_every"))
+    every = sorted(
+        1 if is_pending(n := given.get(key, 1)) else integer(key, n) for key in _INTERVALS
+    )
     if every[1] % every[0]:
         raise InputError("checkpoint_every must be a multiple of validate_every, or divide it.")
 

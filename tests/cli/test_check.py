@@ -139,6 +139,14 @@ MISTAKES = {
     "needs a validation_split": train(validate_every=1),
     "a multiple of validate_every": train(validate_every=7, validation_split="train"),
     "grad_accum must be": train(grad_accum=0),
+    "train_epochs must be": train(train_steps=None, train_epochs=-1),
+    "seed must be less": train(seed=2**32),
+    "log_every must be": {
+        **{key: predict()[key] for key in ("model", "dataset_dict", "dataloader")},
+        "type": "safeloader::eval",
+        "test_split": "train",
+        "log_every": 0,
+    },
     "gives no batch": train(loader={"batch_size": 41, "drop_last": True}),
     "keys ['image', 'y'], but Net.forward() takes ['x', 'y']": train("misnamed"),
     "'label'": train(loader={"sampler": {"type": "safeloader::balanced", "field": "label"}}),
@@ -170,6 +178,12 @@ def test_check_passes_what_runs_and_finds_what_a_run_would(project, rows_file):
     }
     assert not missed
     project.run("tango", "run", project.config(**SOUND), *flags)
+
+
+def test_an_item_that_no_seed_fixes_is_not_a_problem(project):
+    config = project.config(train=train({"splits": {"train": {"type": "parts.noisy"}}}))
+    output = command(project, "check", config, "-i", project.add("parts.py").name, "--workers")
+    assert "but for random parts" in output
 
 
 def test_check_follows_tangos_settings_and_escapes_what_it_prints(project, rows_file):

@@ -85,3 +85,12 @@ def test_a_dataset_that_steps_made_is_timed_stage_by_stage(project):
     assert list(stages) == list(least)
     assert all(stages[stage] > least[stage] for stage in least)
     assert not list(project.folder.glob("space/cache/SafeTrainStep*"))
+
+
+def test_a_transform_that_cannot_be_timed_counts_as_reading(project):
+    split = {"splits": {"test": {"type": "parts.Layered"}}}
+    keys = {"dataset_dict": split, "dataloader": {}, "model": {"type": "net"}}
+    config = project.config(score={"type": "safeloader::eval", **keys})
+    command = ("tango-safeloader", "profile", config, "-i", project.add("parts.py").name)
+    report = json.loads(project.run(*command, *QUICK, "--json", stderr=None))
+    assert list(report["seconds_per_sample"]) == ["reading", "collation"]

@@ -3,6 +3,7 @@
 import os
 import time
 
+import numpy as np
 import torch
 import toy
 from tango import Step
@@ -72,3 +73,22 @@ class Open(Step):
 
     def run(self, rows: int) -> DatasetDict:
         return DatasetDict({"test": [], "train": torch.utils.data.Subset(Slow(), range(rows))})
+
+
+def noisy_item(index):
+    return {"x": np.random.default_rng().random(3, "float32"), "y": index}
+
+
+def noisy():
+    return toy.Calls(noisy_item)
+
+
+class Layered(torch.utils.data.Dataset):
+    def __init__(self):
+        self.transforms = torch.nn.Sequential(torch.nn.ReLU())
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return {"x": self.transforms[0](torch.ones(3)), "y": index}
