@@ -152,7 +152,7 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         if epoch is None or epoch.finished or number - epoch.number not in (0, 1):
             epoch = None
         elif resuming.lightning_has_ended(self, epoch):
-            epoch, number = None, epoch.number + 1
+            number, epoch = epoch.number + 1, None
         return resuming.save(self, number if epoch is None else epoch, passes.dataset_epoch)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
