@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tango_safeloader.errors import SafeLoaderWarning, SampleError
+from tango_safeloader.loading.backup import samples_restored
 from tango_safeloader.loading.failures import Failure, PackedError
 from tango_safeloader.loading.fetching import Fetcher, Outcome, Reading, Task
 from tango_safeloader.loading.seeding import Streams
@@ -51,7 +52,8 @@ class Diagnosis:
             return any(differences(before, summarize(streams.export())))
 
         try:
-            with attributes_restored(fetcher.dataset):
+            dataset = fetcher.dataset
+            with attributes_restored(dataset), samples_restored(dataset, failure.indices):
                 is_random = streams.call_and_restore(draws)
         except Exception:
             return ""
@@ -64,7 +66,7 @@ class Diagnosis:
             return
         fetcher, indices = self._make_fetcher(), task[1] if batched else [task[1]]
         with attributes_restored(fetcher.dataset):
-            ours = _read(fetcher, task, outcome)
+            ours = _read(fetcher, task, indices, outcome)
             if isinstance(ours, Failure):
                 message = f"verify cannot compare, as in the main process: {ours.summary()}"
                 return warnings.warn(message, SafeLoaderWarning, stacklevel=2)
@@ -74,7 +76,7 @@ class Diagnosis:
                 if not found or (count >= _LEAST_READINGS and time.monotonic() > deadline):
                     break
                 # A part that varies here too draws from a generator that we cannot set.
-                if not isinstance(again := _read(fetcher, task, outcome), Failure):
+                if not isinstance(again := _read(fetcher, task, indices, outcome), Failure):
                     varies = tuple({path for _, path, _ in _differences(ours, again)})
                     found = [each for each in found if not _is_within(each[1], varies)]
         if found:
@@ -98,7 +100,7 @@ def _would_write(failure: Failure) -> bool:
     return isinstance(failure.error, PackedError) and failure.error.refused_a_write
 
 
-def _read(fetcher: Fetcher, task: Task, theirs: Outcome) -> Reading | Failure:
+def _read(fetcher: Fetcher, task: Task, indices: Any, theirs: Outcome) -> Reading | Failure:
     streams: Streams = fetcher.streams  # type: ignore[assignment]
     reading: Reading = {}
 
@@ -107,12 +109,13 @@ def _read(fetcher: Fetcher, task: Task, theirs: Outcome) -> Reading | Failure:
         streams.load(theirs.generator_states or {})
         return fetcher.make_batch(task, reading)
 
-    try:
-        result = streams.call_and_restore(read)
-    except Exception as error:  # Such as a generator that a worker_init_fn gave another type.
-        return Failure("The worker's batch cannot be read again.", [], error)
-    outcome = result if type(result) is Outcome else Outcome(result)
-    return outcome.fatal or {**reading, None: summarize(outcome.batch)}
+    with samples_restored(fetcher.dataset, indices):
+        try:
+            result = streams.call_and_restore(read)
+        except Exception as error:  # Such as a generator that a worker_init_fn gave another type.
+            return Failure("The worker's batch cannot be read again.", [], error)
+        outcome = result if type(result) is Outcome else Outcome(result)
+        return outcome.fatal or {**reading, None: summarize(outcome.batch)}
 
 
 def _differences(a: Reading, b: Reading) -> Iterator[tuple[int | None, str, str]]:

@@ -62,9 +62,9 @@ def attributes_restored(dataset: Any) -> Iterator[None]:
                 holder.update(before)
 
 
-def describe_sample(dataset: Any, index: Any) -> str:
-    """The loader's index of a sample, and where that sample is kept if that can be told."""
-    text, inner, row = f"index {show_indices(index)}", without_portable(dataset), index
+def innermost(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """The dataset that has a sample, inside any ``Subset`` or ``ConcatDataset``, and its index."""
+    inner, row = without_portable(dataset), index
     with suppress(Exception):  # The index itself may be what is wrong.
         while type(inner) in (Subset, ConcatDataset):
             if type(inner) is Subset:
@@ -74,6 +74,14 @@ def describe_sample(dataset: Any, index: Any) -> str:
                 part = bisect.bisect_right(inner.cumulative_sizes, row)
                 row -= inner.cumulative_sizes[part - 1] if part else 0
                 inner = without_portable(inner.datasets[part])
+        return inner, row
+    return without_portable(dataset), index
+
+
+def describe_sample(dataset: Any, index: Any) -> str:
+    """The loader's index of a sample, and where that sample is kept if that can be told."""
+    text, (inner, row) = f"index {show_indices(index)}", innermost(dataset, index)
+    with suppress(Exception):
         if issubclass(type(inner), ColumnarDataset):
             text += f" ({inner._describe_sample(int(row))})"
         elif inner is not without_portable(dataset):
