@@ -41,18 +41,20 @@ def owned(batch: Any, stacked: bool = False, depth: int = 0) -> Any:
     if issubclass(cls, np.ndarray):
         array = np.asarray(batch) if cls is np.memmap else batch
         return array.copy("K") if isinstance(root_of(array), mmap.mmap) else array
+    if issubclass(cls, np.void):  # One record of a structured array is a view too.
+        return batch.copy() if isinstance(root_of(batch), mmap.mmap) else batch
     if cls is memoryview:
         array = np.asarray(batch)
         return array.copy().data if isinstance(root_of(array), mmap.mmap) else batch
     if issubclass(cls, dict):
         changed = _changed(dict.items(batch), stacked, depth)
         return _copy_with(batch, changed, operator.setitem)
-    if issubclass(cls, list | tuple):
+    if issubclass(cls, list | tuple | collections.deque):
         if set(map(type, batch)) <= paths.ATOMS:
             return batch
         if not (changed := _changed(enumerate(batch), False, depth)):
             return batch
-        if issubclass(cls, list):
+        if not issubclass(cls, tuple):
             return _copy_with(batch, changed, operator.setitem)
         values = [changed.get(index, value) for index, value in enumerate(batch)]
         return tuple.__new__(cls, values)  # A named tuple's own constructor takes them one by one.

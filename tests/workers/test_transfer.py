@@ -132,6 +132,17 @@ def test_slices_of_a_memory_map_arrive_as_values(tmp_path, workers):
             assert (np.asarray(values).astype("int64") == 1).all()
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_one_record_of_a_structured_map_arrives_as_values(tmp_path, workers):
+    table = np.memmap(tmp_path / "table.bin", [("label", "i4"), ("score", "f4")], "w+", shape=2)
+    table["label"] = 1
+    table.flush()
+    dataset = toy.Calls(lambda index: (table[index], collections.deque([table[index:]])), 2)
+    [batch] = SafeDataLoader(dataset, 2, num_workers=workers, collate_fn=list)
+    table["label"] = 0
+    assert [(record["label"], rest[0]["label"][0]) for record, rest in batch] == [(1, 1)] * 2
+
+
 def test_a_kept_item_is_not_changed_when_its_batch_gets_copies(tmp_path):
     np.arange(6).tofile(path := tmp_path / "tokens.bin")
     items = [{"tokens": (mapped := np.memmap(path, "int64", "r"))}]
