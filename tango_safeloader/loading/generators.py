@@ -14,6 +14,7 @@ import torch
 
 from tango_safeloader.handles.proxy import Proxy
 from tango_safeloader.pickling import bulk, paths
+from tango_safeloader.pickling.definitions import cached_result
 from tango_safeloader.pickling.payload import GLOBAL_GENERATORS
 from tango_safeloader.pickling.portable import without_portable
 
@@ -50,6 +51,7 @@ class _Search:
         if is_function:
             members += _in_own_modules(obj.__code__, members)
         elif cls not in paths.CONTAINERS:
+            members += [(("{0}()", None), result) for result in cached_result(obj)]
             # Sorted, because a worker's copy may have its attributes in another order.
             members.sort(key=lambda member: repr(member[0]))
         yield from (((step,), without_portable(child)) for step, child in members)

@@ -4,6 +4,8 @@ Such a definition has an *address*: its module and its dotted name. Everything e
 """
 
 import abc
+import functools
+import inspect
 import sys
 import types
 from typing import Any
@@ -12,6 +14,7 @@ from tango_safeloader.pickling import bytecode, modules, paths
 
 _METHOD_WRAPPERS = (classmethod, staticmethod, property)
 _MADE_BY_PYTHON = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_CACHED_FUNCTION = type(functools.lru_cache(len))
 _BUILDS_ANOTHER = {"__init__", "__class__", "type"}
 
 
@@ -73,10 +76,10 @@ def is_made_by_import(owner: Any, name: str, value: Any) -> bool:
     if (inner.__module__, inner.__qualname__) != place:
         is_function = type(inner) is types.FunctionType
         return is_function and _is_generated(inner) and inner.__qualname__ == place[1] != name
-    if type(inner) is not types.FunctionType:
-        return has_address(inner)
     # A wrapper that the user wrote may have been put there since. A library's cannot be pickled.
     is_users = type(value) is types.FunctionType and not _is_generated(value)
+    if type(inner) is not types.FunctionType:
+        return has_address(inner) and not is_users
     if type(value) in (classmethod, staticmethod):
         return is_made_by_import(owner, name, value.__func__)
     return has_address(value) if is_users else True
@@ -127,6 +130,20 @@ def is_built_for_good(cls: type) -> bool:
         and names.isdisjoint(("__reduce__", "__reduce_ex__"))
         and all(bytecode.uses(code).words.isdisjoint(_BUILDS_ANOTHER) for code in codes)
     )
+
+
+def cached_result(obj: Any) -> list[Any]:
+    """What a project function with ``functools.cache`` and no parameters has cached, if anything.
+
+    Such a function, as in ``get_settings()``, is a global in all but name.
+    """
+    if type(obj) is not _CACHED_FUNCTION or not obj.cache_info().currsize:
+        return []
+    function = obj.__wrapped__
+    is_constant = type(function) is types.FunctionType and home(function)
+    if not is_constant or function.__closure__ or "__wrapped__" in vars(function):
+        return []
+    return [] if inspect.signature(function).parameters else [obj()]
 
 
 def is_definition(obj: Any) -> bool:

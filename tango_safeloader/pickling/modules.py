@@ -184,6 +184,8 @@ class Imports:
     """Those that code uses as ``package.submodule``, and that only another module may import."""
     project: dict[str, tuple[str, list[str], bytes] | None] = field(default_factory=dict)
     """The file, ``__path__`` and code of each project module that will be needed."""
+    used: dict[str, None] = field(default_factory=dict)
+    """The project modules that the objects use themselves, not just through another's import."""
 
     @classmethod
     def starting_with(cls, names: Iterable[str] = ()) -> "Imports":
@@ -192,8 +194,13 @@ class Imports:
             imports.add(name)
         return imports
 
-    def add(self, name: Any) -> None:
+    def add(self, name: Any, used: bool = True) -> None:
         """Note a module that this process has imported, and those that importing it imports."""
+        self._add(name)
+        if used and type(name) is str and name in self.project:
+            self.used[name] = None
+
+    def _add(self, name: Any) -> None:
         if type(name) is not str or name in self.project or name in self.libraries:
             return
         found = namespace(name)
@@ -202,17 +209,19 @@ class Imports:
                 self.libraries[name] = None
         elif is_project(name):
             self.project[name] = None
-            self.add(name.rpartition(".")[0])
+            self._add(name.rpartition(".")[0])
             if source := source_of(name):
                 self.project[name] = source.file, list(found.get("__path__", ())), source.marshalled
                 for statement in source.imports:
-                    self.add_statement(statement, found.get("__package__"))
+                    self.add_statement(statement, found.get("__package__"), used=False)
 
-    def add_statement(self, statement: bytecode.Import, package: str | None) -> None:
-        self.add(module := statement.absolute(package))
+    def add_statement(
+        self, statement: bytecode.Import, package: str | None, used: bool = True
+    ) -> None:
+        self.add(module := statement.absolute(package), used)
         for name in statement.names:
             if f"{module}.{name}" in sys.modules:
-                self.add(f"{module}.{name}")
+                self.add(f"{module}.{name}", used)
 
     def run(self) -> None:
         sys.meta_path.insert(0, self)  # type: ignore[arg-type]
@@ -223,6 +232,10 @@ class Imports:
             except (Exception, SystemExit) as error:  # The dataset may well not need it.
                 message = f"{name} cannot be imported in a worker: {explain(error)}"  # type: ignore[arg-type]
                 warnings.warn(message, SafeLoaderWarning, stacklevel=1)
+        # An import may change another module's variables, so all come before any is assigned.
+        for name in self.used:
+            with suppress(Exception, SystemExit):  # Loading tries it again, and reports the error.
+                importlib.import_module(name)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """In the child this is the first finder on ``sys.meta_path``."""

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeGuard
 from tango_safeloader.errors import WorkerError
 from tango_safeloader.pickling import bytecode, modules, paths
 from tango_safeloader.pickling.definitions import (
+    cached_result,
     has_address,
     home,
     is_attribute_of_the_users,
@@ -30,6 +31,10 @@ _OWN_GLOBALS = {("globals",), ("eval",), ("exec",)}
 _IMPORT_BY_NAME = {"import_module", "__import__", "modules"}
 
 
+CACHED_RESULT = "<cached result>"
+"""As a function's variable: what ``functools.cache`` holds for it."""
+
+
 class Variable(NamedTuple):
     owner: Any
     """A module's name, a class or a function."""
@@ -43,12 +48,13 @@ class Reach:
         self.imports = imports
         self.switches: set[tuple[str, str]] = set()
         """The scalars that the code reads from libraries, as ``(module, name)``."""
+        self.words: set[str] = set()
+        """Every name, attribute and string in the code."""
         self._found: list[Variable] = []
         self._seen: dict[Any, Any] = {}
         self._pending: list[Any] = []
         self._unshared: list[types.FunctionType] = []
         """Functions that get copies of their globals, unless their module is needed later."""
-        self._words: set[str] = set()
         self._named_modules: set[str] = set()
         self._handed_modules: dict[str, bool] = {}
         """Project modules that are handled as objects, so that any code may take attributes of
@@ -120,7 +126,7 @@ class Reach:
             if name != "__init__" and is_attribute_of_the_users(cls, name, value):
                 self._variable(cls, name, value)
         self._found.append(Variable(cls, None, list(vars(cls))))
-        if "__subclasses__" in self._words:
+        if "__subclasses__" in self.words:
             self._add_subclasses(cls)
 
     def _follow_function(self, function: types.FunctionType) -> None:
@@ -136,11 +142,11 @@ class Reach:
         used, shared = bytecode.uses(function.__code__), self.shares_globals(function)
         if not shared and home(function):
             self._unshared.append(function)
-        if "__subclasses__" in used.words - self._words:
+        if "__subclasses__" in used.words - self.words:
             for known in list(self._seen.values()):
                 if issubclass(type(known), type) and has_address(known):
                     self._add_subclasses(known)
-        self._words |= used.words
+        self.words |= used.words
         for first, *attributes in used.chains:
             if first in function.__globals__ and first.isidentifier():
                 value = function.__globals__[first]
@@ -158,7 +164,7 @@ class Reach:
             for module in filter(_has_variables, (*own, *sys.modules.keys() & used.words)):
                 self._hand_over(module)
         if shared and not _OWN_GLOBALS.isdisjoint(used.chains):
-            self._words.add("vars")
+            self.words.add("vars")
             self._hand_over(name)
 
     def _own_variables(self, function: types.FunctionType) -> None:
@@ -172,6 +178,10 @@ class Reach:
         for name, value in {**vars(function), **defaults}.items():
             if value is not None or name not in defaults:
                 self._variable(function, name, value)
+        wrapper = function.__globals__.get(function.__qualname__)
+        if paths.instance_dict(wrapper).get("__wrapped__") is function:
+            for result in cached_result(wrapper):
+                self._found.append(Variable(function, CACHED_RESULT, result))
 
     def _follow_attributes(self, value: Any, attributes: list[str]) -> None:
         """Follow ``value.a.b`` for as long as it leads through modules."""
@@ -216,15 +226,15 @@ class Reach:
         for function in list(filter(self.shares_globals, self._unshared)):
             self._unshared.remove(function)
             self._pending.append(function)
-        computes_names, count = not self._words.isdisjoint(_BY_COMPUTED_NAME), None
+        computes_names, count = not self.words.isdisjoint(_BY_COMPUTED_NAME), None
         while count != (count := len(self._handed_modules)):
             for module, computed in list(self._handed_modules.items()):
                 found = modules.namespace(module)
                 for name in list(found):
-                    wanted = name in self._words or (computed and computes_names)
+                    wanted = name in self.words or (computed and computes_names)
                     if wanted and not is_special(name) and (module, name) not in self._seen:
                         self._variable(module, name)
-                        if name in self._words:
+                        if name in self.words:
                             self._follow_attributes(found[name], [])
         return bool(self._pending)
 
@@ -250,6 +260,12 @@ class Reach:
             self._found.append(Variable(owner, name, value))
         elif not is_definition(value):
             self.add_inside(value)
+        elif (
+            issubclass(type(owner), type)
+            and name == "__init__"
+            and "__dataclass_fields__" in vars(owner)
+        ):
+            self.add_inside([f.default_factory for f in owner.__dataclass_fields__.values()])
 
 
 def imports_for(objects: Iterable[Any]) -> modules.Imports:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from tango_safeloader.pickling import sendable
+from tango_safeloader.pickling.definitions import cached_result
 
 _replaced: list[Any] = []
 """The import-time values that were replaced. Their ``__del__`` must not run."""
@@ -67,6 +68,20 @@ def assign_if_lacking(owner: Any, name: str, value: Any) -> None:
 def assign_from_library(owner: Any, name: str, library: str) -> None:
     with suppress(ImportError, KeyError):
         assign(owner, name, globals_of(library)[name])
+
+
+def fill_cache(function: Any, result: Any) -> None:
+    """``functools.cache`` is filled only by a call, so for one call the function returns this."""
+    cached = function.__globals__[function.__name__]
+    own = function.__code__, function.__defaults__
+    if hasattr(cached, "cache_clear"):
+        _replaced.extend(cached_result(cached))
+        cached.cache_clear()
+        function.__code__, function.__defaults__ = (lambda result: result).__code__, (result,)
+        try:
+            cached()
+        finally:
+            function.__code__, function.__defaults__ = own
 
 
 def update(owner: Any, name: str, parts: sendable.Parts) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from multiprocessing import queues, sharedctypes, synchronize
 from typing import Any
 
 from tango_safeloader.pickling import modules, paths, payload
@@ -25,6 +26,7 @@ _MAX_PARTS, _MAX_DEPTH, _MAX_REMEMBERED = 1000, 3, 10_000
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, ThreadPoolExecutor)
 _QUEUES = (queue.Queue, queue.SimpleQueue)
+_BETWEEN_PROCESSES = (sharedctypes.SynchronizedBase, queues.Queue, synchronize.Event)
 
 _verdicts: dict[Any, tuple[int, type, set[str]]] = {}
 """By variable: the id and class of a value that could be sent, and the modules that it needs."""
@@ -94,6 +96,11 @@ def is_idle(value: Any) -> bool:
     return type(value) in _LOCKS or (type(value) in _QUEUES and value.empty())
 
 
+def is_for_forks_only(value: Any) -> bool:
+    """Whether a value that cannot be sent exists to be shared, so that the worker's will not do."""
+    return issubclass(type(value), _BETWEEN_PROCESSES)
+
+
 def library_with(name: str, value: Any, key: Any) -> str | None:
     """The library that ``from library import name`` took the value from, as with ``os.environ``.
 
@@ -149,9 +156,18 @@ class Parts:
     type_name: str
     sent: dict[Any, Any] | None = None
     kept: dict[Any, "Parts"] = field(default_factory=dict)
+    unused: bool = False
+    """Whether the worker's code has no use for this entry, so that it may be missing."""
+
+    def mark_unused(self, words: set[str]) -> None:
+        """Code that names some entries is taken not to use others, such as a config's log file."""
+        by_name = any(type(key) is str and key in words for key in self.sent or ())
+        for key, part in self.kept.items():
+            part.unused = by_name and type(key) is str and key not in words
+            part.mark_unused(words)
 
     def put_into(self, own: Any, replaced: list[Any]) -> None:
-        """Update the worker's own object, if its import gave it all that could not be sent.
+        """Update the worker's own object, if its import gave it what it needs and was not sent.
 
         Otherwise the parent set that up later, and half of the set-up would mislead the worker.
         """
@@ -159,14 +175,15 @@ class Parts:
         if self.sent is None or entries is None or type(own).__name__ != self.type_name:
             return
         if all(
-            type(entries.get(key)).__name__ == part.type_name for key, part in self.kept.items()
+            part.unused or type(entries.get(key)).__name__ == part.type_name
+            for key, part in self.kept.items()
         ):
             replaced.append(dict(entries))
             for key in entries.keys() - self.sent.keys() - self.kept.keys():
                 del entries[key]
             entries.update(self.sent)
             for key, part in self.kept.items():
-                part.put_into(entries[key], replaced)
+                part.put_into(entries.get(key), replaced)
 
 
 def parts_of(value: Any, key: Any, can_send: Callable[[Any, Any], bool], depth: int = 0) -> Parts:
@@ -188,6 +205,8 @@ def _entries(obj: Any) -> dict[Any, Any] | None:
     cls = type(obj)
     if issubclass(cls, dict):
         return obj
+    if issubclass(cls, threading.local):
+        return vars(obj)  # This thread's entries.
     is_record = cls in (types.SimpleNamespace, argparse.Namespace)
     if is_record or not (modules.is_library(cls.__module__) or issubclass(cls, type)):
         return paths.instance_dict(obj) or None

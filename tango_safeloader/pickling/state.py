@@ -10,6 +10,7 @@ import importlib
 import logging
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import IO, Any
@@ -17,6 +18,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from tango_safeloader.errors import SafeLoaderWarning
 from tango_safeloader.handles import table
 from tango_safeloader.pickling import (
     arrays,
@@ -30,7 +32,7 @@ from tango_safeloader.pickling import (
 )
 from tango_safeloader.pickling.definitions import definition, has_address, home
 from tango_safeloader.pickling.pickler import PROTOCOL, by_value
-from tango_safeloader.pickling.reach import Reach, Variable
+from tango_safeloader.pickling.reach import CACHED_RESULT, Reach, Variable
 
 logger = logging.getLogger("tango_safeloader")
 
@@ -159,6 +161,9 @@ class StatePickler(payload.PayloadPickler):
                     type(variable.value).__module__
                 )
                 calls.append((late, self._assignment(variable)))
+        for _, call in calls:
+            if call.function is rebuilding.update:
+                call.args[-1].mark_unused(self.reach.words)
         return [call for _, call in sorted(calls, key=lambda entry: entry[0])]
 
     def _assignment(self, variable: Variable) -> _Call:
@@ -167,6 +172,10 @@ class StatePickler(payload.PayloadPickler):
         owner = owner if type(owner) is str else _address(owner)
         if name is None:
             return _Call(rebuilding.keep_only, owner, value)
+        if name == CACHED_RESULT:
+            if self._can_send(value, key):
+                return _Call(rebuilding.fill_cache, owner, value)
+            return _Call(tuple)
         if module := modules.name_of(value):
             if not modules.unimportable(module):
                 return _Call(rebuilding.assign, owner, name, _Call(importlib.import_module, module))
@@ -175,6 +184,13 @@ class StatePickler(payload.PayloadPickler):
         if self._can_send(value, key):
             assign = rebuilding.assign_if_lacking if sendable.is_idle(value) else rebuilding.assign
             return _Call(assign, owner, name, value)
+        if sendable.is_for_forks_only(value):
+            message = (
+                f"{name} in {variable.owner} was made for forked processes only, so each worker "
+                "has one of its own. To share it, make it with tango_safeloader.get_context(), as "
+                "in get_context().Value('i'), or use start_method 'fork'."
+            )
+            warnings.warn(message, SafeLoaderWarning, stacklevel=1)
         logger.debug("%s of %s cannot be pickled, so workers keep their own", name, variable.owner)
         return _Call(rebuilding.update, owner, name, sendable.parts_of(value, key, self._can_send))
 

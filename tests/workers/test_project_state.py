@@ -4,6 +4,7 @@ import builtins
 import functools
 import importlib
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import h5py
 import pytest
 
 from tango_safeloader import SafeDataLoader
-from tango_safeloader.errors import WorkerError
+from tango_safeloader.errors import SafeLoaderWarning, WorkerError
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -24,8 +25,15 @@ def shop(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     importlib.import_module("shop.readers")
     yield sys.modules["shop"]
-    for name in ("shop", "shop.settings", "shop.readers"):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "shop"]:
         del sys.modules[name]
+
+
+@pytest.fixture
+def idioms(shop):
+    if not hasattr(os, "fork"):
+        pytest.skip("It has a value that is made for forks.")
+    return importlib.import_module("shop.idioms")
 
 
 def loader_of(dataset, **options):
@@ -157,6 +165,52 @@ def test_what_lies_beside_an_unpicklable_value_is_sent(shop):
     shop.readers.STORE.size, settings.OFFSET = 4, 5
     with settings.LOCK:
         assert read(shop, shop.readers.guarded) == ((7, 2), (8, 3), (9, 4, 5))
+
+
+def test_an_unpicklable_entry_that_the_code_never_names_holds_back_no_other(shop, idioms, tmp_path):
+    with open(tmp_path / "log", "w") as log:
+        idioms.OPTIONS.update(size=5, log_file=log)
+        assert read(shop, lambda: idioms.OPTIONS["size"]) == 5
+
+
+def test_half_of_a_set_up_is_not_sent(shop, idioms):
+    assert idioms.connected() == 7
+    assert read(shop, idioms.connected) == 7
+
+
+@pytest.mark.parametrize("way", ["cached", "Single", "local"])
+def test_an_object_that_a_function_keeps(shop, idioms, way):
+    get = getattr(idioms, way)
+    for get().size in (3, 4):
+        assert read(shop, lambda: get().size) == get().size
+
+
+def test_a_cached_generator_is_seeded_like_a_global_one(shop, idioms):
+    generator = idioms.generator
+    generator()
+    dataset = shop.readers.One(lambda: generator().random())
+    loader = loader_of(dataset)
+    assert list(loader) != list(loader)
+    assert list(loader_of(dataset, seed=1)) == list(
+        SafeDataLoader(dataset, collate_fn=list, seed=1)
+    )
+
+
+def test_a_default_factory_reaches_state(shop, idioms):
+    shop.settings.SCALE, record = 3, idioms.Record
+    assert read(shop, lambda: record().size) == 3
+
+
+def test_no_import_comes_after_the_variables_that_it_changes(shop, idioms):
+    dataset = shop.readers.One(lambda: (idioms.PLUGINS, idioms.settings.SCALE))
+    dataset.transform = importlib.import_module("shop.extra").Transform()
+    shop.settings.SCALE = 5
+    assert list(loader_of(dataset)) == [[(["extra"], 5)]]
+
+
+def test_a_value_that_only_forks_can_share_draws_a_warning(shop, idioms):
+    with pytest.warns(SafeLoaderWarning, match=r"EPOCH in shop.idioms .* get_context\(\)"):
+        read(shop, lambda: idioms.EPOCH.value)
 
 
 class FailsToLoad:
