@@ -102,7 +102,7 @@ def read(
         if entry.dtype.names and value is not None:
             value = value.view(own_dtype(entry.dtype)).copy()
     elif type(entry) is ArrayLayout and type(selection) is tuple and not (selection or entry.shape):
-        value = file.ask(questions.scalar, name)  # Most often a string.
+        value = questions.own_copy(file.ask(questions.scalar, name))  # Most often a string.
     else:
         value = None
     return file.select(name, selection) if value is None else value

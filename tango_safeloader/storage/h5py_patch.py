@@ -55,6 +55,7 @@ def install() -> None:
             **{name: _OnFirstUse(partial(_private_part, name)) for name in _private_parts()},
             "__getitem__": _read,
             "__array__": methods.as_array,
+            "refresh": methods.refresh,
             **methods.DATASET_FACTS,
             **{name: partial(_outlasting_close, name) for name in _CACHED_BY_H5PY},
         },

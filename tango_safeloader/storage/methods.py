@@ -146,7 +146,7 @@ def attributes(stock: Method) -> Method:
 
 def get_attribute(stock: Method) -> Method:
     def __getitem__(self: Any, name: Any) -> Any:
-        if type(name) is str and _entry(self) is not FOREIGN:
+        if type(name) is str and name and _entry(self) is not FOREIGN:
             value = self._stored[0].ask(questions.attribute, self._stored[1], name)
             if value is questions.ABSENT:
                 raise KeyError(f"Unable to open attribute (can't locate attribute: {name!r})")
@@ -193,6 +193,16 @@ def as_array(stock: Method) -> Method:
         return stock(self, dtype, *args, **kwargs)
 
     return __array__
+
+
+def refresh(stock: Method) -> Method:
+    """HDF5 corrupts its memory if it refreshes a dataset that is open twice, as ours may be."""
+
+    def refresh(self: Any) -> None:
+        if _entry(self) is FOREIGN:  # Any other dataset follows its file without being told.
+            stock(self)
+
+    return refresh
 
 
 def _entry(obj: Any) -> Any:

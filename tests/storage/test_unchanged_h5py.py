@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 from h5py import File
 
-from tango_safeloader import SafeDataLoader
+from tango_safeloader import SafeDataLoader, lazy
 from tango_safeloader.errors import HandleError
 from tango_safeloader.storage import catalog, mapped_file
 from tests.storage.random_files import outcome
@@ -123,6 +123,7 @@ def structure(path):
             lambda: group.attrs["scale"],
             lambda: file[group.attrs["link"]][3],
             lambda: list(file.attrs.items()),
+            lambda: file.attrs[""],
             lambda: (file["packed"].compression, file["packed"].maxshape, file["x"].fillvalue),
             lambda: (group["é"].asstr()[()], group["empty"].shape, file["kind"].dtype),
             lambda: file["x"].astype("i1")[2],
@@ -274,6 +275,43 @@ def test_a_later_epoch_does_not_even_open_the_file_in_hdf5(path, opener):
     with File(path) as file:
         assert early == late == common_reads(file)
     assert opened_early and not opened_late
+
+
+def arrays_in_scalars(path):
+    with File(path) as file:
+        return [outcome(file[name].__getitem__, ()) for name in ("fixed", "ragged") * 2]
+
+
+def test_changing_the_array_of_a_scalar_dataset_changes_no_later_read(tmp_path):
+    with File(path := tmp_path / "scalars.h5", "w") as file:
+        for name, dtype in [("fixed", np.dtype(("i4", 3))), ("ragged", h5py.vlen_dtype("i4"))]:
+            file.create_dataset(name, (), dtype)[()] = np.int32([1, 2, 3])
+    settle()
+    assert in_worker(arrays_in_scalars, path) == arrays_in_scalars(path)
+
+
+def refreshed_rows(path, held=None):
+    file, rows = held or File(path, "r", swmr=True), []
+    packed = file["packed"]
+    for row in range(0, 40, 8):
+        packed.refresh()
+        rows.append(float(packed[row, 1]))
+    file.close()
+    return rows, open_in_hdf5()
+
+
+def test_refreshing_a_dataset_that_has_no_writer(path):
+    wanted = ROWS[::8, 1].tolist(), 0
+    assert in_worker(refreshed_rows, path) == wanted
+    settle_as_new(path)
+    assert in_worker(refreshed_rows, path, lazy(File, path)) == wanted
+
+
+def settle_as_new(*paths):
+    """So that nothing that was learnt of these files holds any longer."""
+    for path in paths:
+        os.utime(path)
+    settle()
 
 
 def held_reads(file, dataset):

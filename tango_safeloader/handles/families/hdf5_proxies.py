@@ -29,7 +29,7 @@ _MAX_KEPT = 256
 _DEFAULT_DRIVERS = (None, "sec2", "windows")
 _READERS = {
     *("__getitem__", "__contains__", "__iter__", "__len__", "__array__", "get", "keys", "attrs"),
-    *methods.DATASET_FACTS,
+    *("refresh", *methods.DATASET_FACTS),
 }
 _set, _set_place = object.__setattr__, vars(Proxy)["_stored"].__set__
 
@@ -137,6 +137,7 @@ class DatasetProxy(ObjectProxy):
     __slots__ = ()
     __getitem__ = methods.get_values(_forward("__getitem__"))
     __array__ = methods.as_array(_forward("__array__"))
+    refresh = methods.refresh(_forward("refresh"))
     shape, dtype, ndim, size, chunks = (
         property(methods.DATASET_FACTS[name](_forward_property(name)))
         for name in ("shape", "dtype", "ndim", "size", "chunks")
