@@ -1,9 +1,11 @@
 """The other files that an HDF5 dataset reads, found as HDF5 finds them.
 
-Where HDF5 cannot open a virtual dataset's source, it gives fill values and no error.
+Where HDF5 cannot open a virtual dataset's source, or an external file is too short, it gives fill
+values and no error.
 """
 
 import itertools
+import operator
 import os
 import re
 from collections.abc import Iterator
@@ -63,9 +65,12 @@ def virtual_sources(dataset: h5py.Dataset) -> Iterator[tuple[str, str | None, st
 
 
 def require_sources(obj: Any, seen: set[tuple[str, str]] | None = None) -> None:
-    """Raise ``HandleError`` if ``obj`` is a virtual dataset with a source that cannot be read."""
-    if not (isinstance(obj, h5py.Dataset) and obj.is_virtual):
+    """Raise ``HandleError`` if ``obj`` is a dataset with values in a file that cannot be read."""
+    # A dataset that has a place in ``storage`` is stored in its own file.
+    if not isinstance(obj, h5py.Dataset) or getattr(obj, "_stored", None):
         return
+    if not obj.is_virtual:
+        return _require_raw_files(obj)
     seen = set() if seen is None else seen
     subject = f"the virtual dataset {obj.name!r} in {path_of_file(obj.file)}"
     sources = list(virtual_sources(obj))
@@ -75,6 +80,8 @@ def require_sources(obj: Any, seen: set[tuple[str, str]] | None = None) -> None:
             "writing, or is read through a file object. Open the file by its path, with mode 'r'."
         )
     _make_hdf5_open_sources(obj)
+    # Under SWMR, the sources may still be growing into their places.
+    needed = {} if obj.file.swmr_mode else _shapes_needed(obj)
     for file, path, name in sources:
         if path is None:
             raise HandleError(
@@ -89,7 +96,47 @@ def require_sources(obj: Any, seen: set[tuple[str, str]] | None = None) -> None:
                     f"{path}, a source of {subject}, has no dataset {name!r}, so HDF5 would give "
                     "fill values."
                 )
+            least = needed.get((file, name), ())
+            if any(map(operator.gt, least, source.shape or ())):
+                raise HandleError(
+                    f"{name!r} in {path}, a source of {subject}, has shape {source.shape} but is "
+                    f"mapped as at least {least}, so HDF5 would give values that are not its own."
+                )
             require_sources(source, seen)
+
+
+def _shapes_needed(dataset: h5py.Dataset) -> dict[tuple[str, ...], tuple[int, ...]]:
+    """By each source's file and name, the least shape that holds the parts which are mapped."""
+    mappings = dataset.id.get_create_plist()
+    needed: dict[tuple[str, ...], tuple[int, ...]] = {}
+    for index in range(mappings.get_virtual_count()):
+        with suppress(OSError, RuntimeError, ValueError, TypeError):  # An empty or endless mapping.
+            space = mappings.get_virtual_srcspace(index)
+            # HDF5 itself refuses a source of another size that is mapped whole.
+            if space.get_select_type() == h5s.SEL_HYPERSLABS and space.get_select_npoints() > 0:
+                names = mappings.get_virtual_filename(index), mappings.get_virtual_dsetname(index)
+                key, last = tuple(_for_block(names, 0)), space.get_select_bounds()[1]
+                shape = tuple(place + 1 for place in last)
+                if max(shape) < h5s.UNLIMITED:
+                    needed[key] = tuple(map(max, shape, needed.get(key, shape)))
+    return needed
+
+
+def _require_raw_files(dataset: h5py.Dataset) -> None:
+    """Past the end of an external file, HDF5 gives zeros. It does report one that is missing."""
+    if not (parts := dataset.external) or dataset.dtype.hasobject:
+        return
+    prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or "")
+    left = (dataset.size or 0) * dataset.id.get_type().get_size()
+    for name, offset, size in parts:
+        path, used = os.path.join(prefix, name), min(size, left)
+        left -= used
+        if used and os.path.isfile(path) and (found := os.path.getsize(path)) < offset + used:
+            raise HandleError(
+                f"{path} has {found:,} bytes, but the dataset {dataset.name!r} in "
+                f"{path_of_file(dataset.file)} needs {offset + used:,} of it, so HDF5 would give "
+                "zeros. Restore that file, or write the rest of the dataset."
+            )
 
 
 def _for_block(patterns: tuple[str, ...], block: int) -> list[str]:

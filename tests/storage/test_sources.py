@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import h5py
+import numpy as np
 import psutil
 import pytest
 from h5py import h5d, h5p, h5s, h5t
@@ -110,6 +111,63 @@ def test_a_source_that_cannot_be_read_is_named(read, spoil, message):
     virtual("a.h5", "b.h5")
     spoil("data/b.h5")
     with pytest.raises((OSError, ValueError), match=message):
+        read()
+
+
+WAYS_TO_A_MEMBER = {
+    "bytes": lambda file: file[b"x"],
+    "numpy text": lambda file: file[np.str_("x")],
+    "values": lambda file: next(iter(file.values())),
+    "items": lambda file: next(reversed(file.items()))[1],
+    "visititems": lambda file: file.visititems(lambda name, member: [member])[0],
+}
+
+
+@pytest.mark.parametrize("member", WAYS_TO_A_MEMBER.values(), ids=WAYS_TO_A_MEMBER)
+def test_sources_are_checked_however_a_proxy_hands_the_dataset_out(member):
+    write("data/a.h5", 1)
+    virtual("a.h5")
+    virtual("gone.h5", path="data/broken.h5")
+    assert member(lazy(h5py.File, MAIN))[:].tolist() == [1, 1]
+    with pytest.raises(HandleError, match=r"gone\.h5, a source .* cannot be found"):
+        member(lazy(h5py.File, "data/broken.h5"))
+
+
+def part_of_source(stop, endless=False):
+    os.mkdir("data")
+    with h5py.File("data/a.h5", "w") as file:
+        file.create_dataset("x", data=[1, 2, 3], maxshape=(None,))
+    part, most = slice(1, h5s.UNLIMITED if endless else stop), (None,) if endless else None
+    layout = h5py.VirtualLayout((stop - 1,), "i8", most)
+    source = h5py.VirtualSource("a.h5", "x", (9,), maxshape=most)
+    layout[: h5s.UNLIMITED if endless else None] = source[part]
+    with h5py.File(MAIN, "w") as file:
+        file.create_virtual_dataset("x", layout)
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+@pytest.mark.parametrize("endless", [False, True])
+def test_a_source_that_just_holds_its_part_is_read(read, endless):
+    part_of_source(3, endless)
+    assert read() == [2, 3]
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_a_source_that_is_shorter_than_its_part_is_refused(read):
+    part_of_source(4)
+    with pytest.raises((OSError, ValueError), match=r"a\.h5, a source .* \(3,\) .* least \(4,\)"):
+        read()
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_an_external_file_that_was_cut_short_is_refused(read):
+    os.mkdir("data")
+    parts = [("one.bin", 8, 16), ("two.bin", 0, h5py.h5f.UNLIMITED)]
+    with h5py.File(MAIN, "w") as file:
+        file.create_dataset("x", data=np.int64([1, 2, 3, 4]), external=parts)
+    assert read() == [1, 2, 3, 4]
+    os.truncate("two.bin", 15)
+    with pytest.raises((OSError, ValueError), match=r"two\.bin has 15 bytes, .* needs 16"):
         read()
 
 
