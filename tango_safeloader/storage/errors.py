@@ -28,6 +28,14 @@ class SafeLoaderWarning(UserWarning):
         return printable(super().__str__())
 
 
+def name_file(error: Exception, path: object) -> None:
+    """Add the file to one of HDF5's errors, which never say which file is damaged."""
+    place = printable(path)
+    bare = type(error) in (OSError, RuntimeError) and len(error.args) == 1
+    if bare and place not in str(error):
+        error.args = (f"{error}, in {place}",)
+
+
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]
 _ESCAPES = {code: ascii(chr(code))[1:-1] for code in [*_CONTROLS, *range(0xD800, 0xE000)]}
 _ESCAPES_BUT_NEWLINE = {**_ESCAPES, ord("\n"): "\n"}

@@ -7,6 +7,7 @@ asks for ``_id``, which opens the real thing at that moment.
 
 import inspect
 import io
+import os
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any
@@ -16,6 +17,7 @@ from h5py import h5o
 
 from tango_safeloader.patches import Patch
 from tango_safeloader.storage import mapped_file, methods, user_files
+from tango_safeloader.storage.errors import name_file
 from tango_safeloader.storage.hdf5_file import locks_files
 from tango_safeloader.storage.methods import Method
 from tango_safeloader.storage.user_files import UserFile
@@ -37,9 +39,7 @@ def install() -> None:
         },
         h5py.File: {
             "__init__": _open,
-            "__enter__": lambda _: (
-                lambda self: self
-            ),  # Without h5py's lock, which it does not need.
+            "__enter__": _enter,
             "__exit__": _leave,
             "close": _close,
             "attrs": methods.attributes,
@@ -101,14 +101,14 @@ def _identifier(obj: Any) -> Any:
         raise AttributeError(f"{type(obj).__name__!r} object has no attribute '_id'")
     file, name, *_ = obj._stored
     if isinstance(obj, h5py.File):  # Never kept here, as it is another once the file has changed.
-        return _closed_objects()[0].id if file.closed else file.real().id
+        return _closed_objects()[0].id if file.closed else file.identifier()
     if not isinstance(obj, h5py.Dataset):
         root = _closed_objects()[1].id if file.closed else None
-        obj._id = h5o.open(file.real().id, name.encode() or b"/") if root is None else root
+        obj._id = h5o.open(file.identifier(), name.encode() or b"/") if root is None else root
     elif file.closed:
         vars(obj).update(vars(_closed_objects()[3 if file.was_read else 2]))
     else:
-        real = h5py.Dataset(h5o.open(file.real().id, name.encode()), readonly=True)
+        real = h5py.Dataset(h5o.open(file.identifier(), name.encode()), readonly=True)
         vars(obj).update(vars(real))
     return vars(obj)["_id"]
 
@@ -156,7 +156,12 @@ def _open(stock: Method) -> Method:
                 return stock(self, name, mode, *args, **options)
         elif not isinstance(name, io.BytesIO):
             UserFile.may_have_writers = True
-        stock(self, name, mode, *args, **options)
+        try:
+            stock(self, name, mode, *args, **options)
+        except OSError as error:
+            if isinstance(name, (str, os.PathLike)):
+                name_file(error, name)
+            raise
 
     return __init__
 
@@ -169,6 +174,10 @@ def _close(stock: Method) -> Method:
             stock(self)
 
     return close
+
+
+def _enter(stock: Method) -> Method:
+    return lambda self: self  # Without h5py's lock, which it does not need.
 
 
 def _leave(stock: Method) -> Method:

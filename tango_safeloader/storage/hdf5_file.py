@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -11,18 +11,18 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5o
 
-from tango_safeloader.storage import catalog, mapped_file, questions
+from tango_safeloader.storage import catalog, mapped_file, open_files, questions
 from tango_safeloader.storage.array_layout import ArrayLayout, describe
 from tango_safeloader.storage.cache import ChunkCache, cache_for
 from tango_safeloader.storage.chunked import ChunkedArray
-from tango_safeloader.storage.errors import HandleError
+from tango_safeloader.storage.errors import HandleError, name_file
 from tango_safeloader.storage.mapped_file import NOT_OPEN, UNMAPPED, MappedFile
-from tango_safeloader.storage.through_h5py import ThroughH5py
+from tango_safeloader.storage.through_h5py import FILE_HOLDERS, ThroughH5py, open_file_object
 
 GROUP, FOREIGN = "group", "foreign"
 OPENS_PLAINLY = "opens", "{}"
 _KINDS = {GROUP: GROUP, FOREIGN: FOREIGN}  # From an unpickled string to the constant itself.
-_OPEN_OBJECTS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR
+_OPEN_OBJECTS = FILE_HOLDERS | h5f.OBJ_ATTR
 _H5PY_ERRORS = (KeyError, OSError, RuntimeError, TypeError, ValueError)
 _UNKNOWN = object()
 _CHUNKED_WEIGHT = 6  # A ChunkedArray takes as much memory as this many views.
@@ -51,6 +51,7 @@ class HDF5File(ThroughH5py):
     _version = 0
     _fresh: h5f.FileID | None = None
     _cache: ChunkCache | None = None
+    _table_entry: open_files.Entry | None = None
 
     def _open(self) -> h5py.File:
         """The h5py file, which is opened if need be and then kept."""
@@ -104,18 +105,23 @@ class HDF5File(ThroughH5py):
             self.real()
         if (identifier := self._fresh) is not None and identifier.valid:
             return identifier
+        self._count_as_open()  # The datasets that it keeps will hold that opening.
         if (identifier := mapped.private) is None:
-            with self.naming_errors():
-                identifier = h5py.File(self.path, "r", driver="stdio", locking=False).id
-            if not (_is_alone(identifier) and mapped.is_at(self.path)):
+            identifier = _open_unshared(self.path)
+            if not mapped.is_at(self.path):
                 mapped.release()
                 raise HandleError(f"{self.path} was changed or replaced while it was being read.")
             mapped.private = identifier
         return identifier
 
+    def _count_as_open(self) -> None:
+        """Have the table of open files call ``release`` when it lets go of this file."""
+        if self._table_entry is None:
+            self._table_entry = open_files.files.enter(self, self.path)
+
     def release(self) -> None:
         """Let go of the file. Reading opens it again."""
-        self._fresh = None
+        self._fresh = self._table_entry = None
         self.drop_datasets()
         self._leave()
 
@@ -182,12 +188,16 @@ class HDF5File(ThroughH5py):
 
     def ask(self, question: Callable[..., Any], name: str, *args: Any) -> Any:
         """The answer to one of the ``questions`` about an object."""
-        if self.entry(name) is FOREIGN:
-            return question(self.real().id, name, *args)
-        key = (question.__name__, name, *args)
-        if (answer := self.mapped.answers.get(key, _UNKNOWN)) is not _UNKNOWN:
-            return answer
-        return self.remember(key, lambda: question(self.current(), name, *args))
+        try:
+            if self.entry(name) is FOREIGN:
+                return question(self.real().id, name, *args)
+            key = (question.__name__, name, *args)
+            if (answer := self.mapped.answers.get(key, _UNKNOWN)) is not _UNKNOWN:
+                return answer
+            return self.remember(key, lambda: question(self.current(), name, *args))
+        except (OSError, RuntimeError) as error:
+            name_file(error, self.path)
+            raise
 
     def layout(self, name: str) -> ArrayLayout | None:
         """``None`` if there is no dataset of that name."""
@@ -232,17 +242,6 @@ class HDF5File(ThroughH5py):
         if answer is questions.ABSENT:
             raise KeyError(key)
         return self.real()[name].attrs[key] if answer is None else questions.own_copy(answer)
-
-    @contextmanager
-    def naming_errors(self) -> Iterator[None]:
-        """HDF5's messages about a damaged file do not say which file it is."""
-        try:
-            yield
-        except HandleError:
-            raise
-        except (OSError, RuntimeError) as error:
-            message = f"Cannot read {self.path}, which may be corrupt. HDF5 says: {error}"
-            raise HandleError(message) from None
 
     def _root_of(self, name: str) -> h5f.FileID:
         return self.real().id if self.entry(name) is FOREIGN else self.current()
@@ -294,6 +293,18 @@ def locks_files(option: Any) -> bool:
     if setting in ("FALSE", "0", "TRUE", "1", "BEST_EFFORT"):
         return setting not in ("FALSE", "0")
     return option not in (False, "false")
+
+
+def _open_unshared(path: str) -> h5f.FileID:
+    """An opening that shares nothing with any other in this process."""
+    with suppress(OSError):
+        identifier = h5py.File(path, "r", driver="stdio", locking=False).id
+        if _is_alone(identifier):
+            return identifier
+    try:  # Slower, but HDF5 never takes two file objects for one file.
+        return open_file_object(open(path, "rb", buffering=0), {}).id
+    except OSError as error:
+        raise HandleError(f"Cannot open {path} as an HDF5 file: {error}") from None
 
 
 def _is_alone(identifier: h5f.FileID) -> bool:

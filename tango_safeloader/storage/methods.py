@@ -29,10 +29,10 @@ def get_member(stock: Method, set_place: Method | None = None) -> Method:
 
     def __getitem__(self: Any, name: Any) -> Any:
         place = self._stored
-        if place is None or type(name) is not str or not name:
+        if place is None or not (text := name if type(name) is str else _as_text(name)):
             return stock(self, name)
         file = place[0]
-        path = name if name[0] == "/" else f"{place[1]}/{name}"
+        path = text if text[0] == "/" else f"{place[1]}/{text}"
         # Whatever is done with the member checks that the file has not changed.
         if (entry := file.mapped.entries.get(path)) is None:
             entry = file.look_up(path)
@@ -42,7 +42,7 @@ def get_member(stock: Method, set_place: Method | None = None) -> Method:
         if set_place is None:
             member._stored = file, path, None, None
         else:
-            set_place(member, (file, path, self, name))
+            set_place(member, (file, path, self, text))
         return member
 
     return __getitem__
@@ -102,9 +102,16 @@ def has_member(stock: Method) -> Method:
 
 
 def _full_name(group: Any, name: Any) -> str | None:
-    if group._stored is None or type(name) is not str or not name:
+    if group._stored is None or not (name := name if type(name) is str else _as_text(name)):
         return None
     return name if name[0] == "/" else f"{group._stored[1]}/{name}"
+
+
+def _as_text(name: Any) -> str:
+    """Names that were kept in an array, or read from a file, are not ``str``. "" for any other."""
+    if type(name) in (bytes, np.bytes_) and name.isascii():
+        return name.decode()
+    return str(name) if type(name) is np.str_ else ""
 
 
 def _has_member(file: HDF5File, path: str) -> bool | None:

@@ -45,9 +45,11 @@ class Table:
 
 def file_bound() -> int:
     # A file may take three descriptors (HDF5's, ours and the map's), and the program needs its own.
-    return max(4, min(_MAX_FILES, descriptor_limit() // 8))
+    return max(4, min(_MAX_FILES, (descriptor_limit() - inherited) // 8))
 
 
+inherited = 0
+"""How many files a forked worker's h5py had open from the start. They are never let go of."""
 files = Table(file_bound)
 members = Table(lambda: _MAX_MEMBERS)
 """What is open inside those files, such as HDF5 datasets."""

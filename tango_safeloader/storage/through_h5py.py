@@ -1,11 +1,12 @@
 """Reading through h5py, with datasets kept open and errors that say where the trouble is."""
 
+import atexit
 import weakref
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5o
+from h5py import h5d, h5f, h5i, h5o
 
 from tango_safeloader.patches import at_fork
 from tango_safeloader.storage import open_files
@@ -13,6 +14,8 @@ from tango_safeloader.storage.array_layout import GIANT_CHUNK_BYTES, ArrayLayout
 from tango_safeloader.storage.errors import HandleError, printable
 from tango_safeloader.storage.selections import parse, runs
 from tango_safeloader.storage.sources import require_sources
+
+FILE_HOLDERS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
 
 
 class _KeptDataset:
@@ -109,6 +112,21 @@ class ThroughH5py:
             self.drop_datasets()
             raise
         return dataset
+
+
+def open_file_object(source: Any, options: dict[str, Any]) -> h5py.File:
+    atexit.unregister(_close_over_objects)
+    atexit.register(_close_over_objects)
+    return h5py.File(source, "r", **options)
+
+
+def _close_over_objects() -> None:
+    """Close files over Python objects. HDF5 would do so after Python has ended, and crash."""
+    for identifier in h5f.get_obj_ids(types=FILE_HOLDERS):
+        if identifier.valid:
+            file = h5py.File(h5i.get_file_id(identifier))
+            if file.driver == "fileobj" and file.mode == "r":
+                file.close()
 
 
 def _describe(selection: Any, dataset: h5py.Dataset) -> str:

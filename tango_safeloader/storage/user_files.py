@@ -1,5 +1,6 @@
 """The files that a dataset's own code opens with h5py in a worker, or had open when it started."""
 
+import errno
 import io
 import os
 import weakref
@@ -7,14 +8,16 @@ from contextlib import suppress
 from typing import Any
 
 import h5py
+import numpy as np
 from h5py import h5f, h5i, h5o
 
-from tango_safeloader.storage import mapped_file
+from tango_safeloader.storage import mapped_file, open_files
 from tango_safeloader.storage.errors import HandleError
 from tango_safeloader.storage.hdf5_file import FOREIGN, OPENS_PLAINLY, HDF5File, locks_files
 from tango_safeloader.storage.mapped_file import UNMAPPED
 from tango_safeloader.storage.methods import Place
 from tango_safeloader.storage.sources import path_of_file
+from tango_safeloader.storage.through_h5py import FILE_HOLDERS
 
 _FSSPEC_LOCAL_FILE = "fsspec.implementations.local", "LocalFileOpener"
 _WRITES = h5f.ACC_RDWR | h5f.ACC_SWMR_WRITE
@@ -30,6 +33,7 @@ class UserFile(HDF5File):
     name: Any
     options: dict[str, Any] = {}
     _real: h5py.File | None = None
+    _handed_out = False
 
     @staticmethod
     def reading(name: Any) -> h5py.File:
@@ -49,8 +53,20 @@ class UserFile(HDF5File):
         self.close()
         return False
 
+    def identifier(self) -> h5f.FileID:
+        """For the user's objects. The file then stays open until it is closed, as in h5py."""
+        self._handed_out = True
+        return self.real().id
+
+    def release(self) -> None:
+        if not self.closed:
+            super().release()
+            if not self._handed_out:
+                self._drop()
+
     def close(self) -> None:
         mapped, self.mapped, self.closed = self.mapped, UNMAPPED, True
+        self._table_entry = None
         if self._kept:
             self.drop_datasets()
         if (real := self._real) is not None:
@@ -60,7 +76,7 @@ class UserFile(HDF5File):
             mapped.leave(id(self))
 
     def _open(self) -> h5py.File:
-        if self._real is None:
+        if (real := self._real) is None:
             name = self.name
             if self.by_path and _absolute(name) != self.path:  # The working directory has changed.
                 name = self.path
@@ -68,12 +84,15 @@ class UserFile(HDF5File):
             try:
                 UserFile.stock_init(real, name, "r", **self.options)
             except OSError as error:
+                if error.errno == errno.EMFILE:
+                    raise
                 raise HandleError(
                     f"{self.path} was changed or removed while it was open, "
                     f"and cannot be read as it is now: {error}"
                 ) from None
+            self._count_as_open()
             self._real = real
-        return self._real
+        return real
 
     def _is_open(self) -> bool:
         return self._real is not None
@@ -114,7 +133,9 @@ def open_later(name: Any, options: dict[str, Any]) -> UserFile | None:
         file.options, file.locks = options, locks_files(options.get("locking"))
     descriptor = None
     if type(name) is not str:
-        if isinstance(name, os.PathLike) and not hasattr(name, "read"):
+        if type(name) is np.str_:
+            name = str(name)
+        elif isinstance(name, os.PathLike) and not hasattr(name, "read"):
             name = os.fspath(name)
         elif raw := _plain_file(name):
             file.name, name, descriptor = name, raw.name, raw.fileno()
@@ -149,11 +170,14 @@ def _plain_file(source: Any) -> io.FileIO | None:
 
 def note_open_objects() -> bool:
     """Note what h5py has open now, for ``adopt``. Returns whether there is anything."""
-    for identifier in h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
-        if h5i.get_file_id(identifier).get_intent() & _WRITES:
+    files = set()
+    for identifier in h5f.get_obj_ids(types=FILE_HOLDERS):
+        files.add((root := h5i.get_file_id(identifier)).fileno)
+        if root.get_intent() & _WRITES:
             UserFile.may_have_writers = True
         else:
             _adoptable.add(identifier.id)
+    open_files.inherited = len(files)
     return bool(_adoptable)
 
 

@@ -20,7 +20,7 @@ from h5py import File
 
 from tango_safeloader import SafeDataLoader, lazy
 from tango_safeloader.errors import HandleError
-from tango_safeloader.storage import catalog, mapped_file
+from tango_safeloader.storage import catalog, mapped_file, open_files
 from tests.storage.random_files import outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -91,6 +91,7 @@ def open_in_hdf5():
 def names(path):
     odd = ["x", "/x", "./x", "x/", "g//a", "g/a/b", "g/é", b"g", "", ".", "/", "..", "x/y", "no/y"]
     odd += ["alias", "alias/b", "dangling", "far", "far/y", "far/no", "kind", "g/empty", 1, "g/."]
+    odd += [np.str_("g/a"), np.str_("no"), np.bytes_(b"x"), "g/é".encode(), b""]
     with File(path) as file:
         return [
             outcomes(
@@ -248,6 +249,7 @@ def common_reads(file):
     group = file["g"]
     return outcomes(
         lambda: (file["x"][3], file["x"][2:5, ::7], file["packed"][[1, 20], 40:60], group["z"][()]),
+        lambda: (file[np.str_("x")][3], file[b"g"].get(np.bytes_(b"z"))[()], b"x" in file),
         lambda: (file["x"].shape, file["x"].dtype, len(file["packed"]), np.array(group["a/b"])),
         lambda: (list(group.keys()), len(file), "z" in group, "no/y" in file, file.get("no")),
         lambda: (group["é"][()], group.attrs["unit"], dict(file.attrs), group.attrs.get("no")),
@@ -260,6 +262,10 @@ def opened_by(opener, path):
         return common_reads(file), open_in_hdf5() - before
 
 
+def by_numpy_text(path):
+    return File(np.str_(path))
+
+
 def over_fsspec(path):
     import fsspec
 
@@ -267,7 +273,8 @@ def over_fsspec(path):
 
 
 @pytest.mark.parametrize(
-    "opener", [File, partial(File, mode="r", swmr=True, libver="latest"), over_fsspec]
+    "opener",
+    [File, partial(File, mode="r", swmr=True, libver="latest"), over_fsspec, by_numpy_text],
 )
 def test_a_later_epoch_does_not_even_open_the_file_in_hdf5(path, opener):
     loader = loader_of(partial(opened_by, opener, path))
@@ -561,6 +568,78 @@ def test_more_files_than_stay_mapped(path):
     loader = loader_of(partial(many_files, paths))
     for total, descriptors in [*loader, *loader]:
         assert total == 400 * 4000 and descriptors < 2 * 128 + 50
+
+
+def two_passes(paths, opener, held=()):
+    """With room for the files that h5py itself would hold, but not for much more."""
+    import resource
+
+    files, limits = list(held), resource.getrlimit(resource.RLIMIT_NOFILE)
+    room = len(os.listdir("/proc/self/fd")) + len(paths) + 24
+    resource.setrlimit(resource.RLIMIT_NOFILE, (room, limits[1]))
+    try:
+        files += map(opener, paths)
+        return [sum(float(file[name][9, 1]) for file in files) for name in ("packed", "x")]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("inherited", [False, True])
+def test_as_many_files_can_be_held_as_with_h5py(path, inherited):
+    paths = [shutil.copy(path, f"{path}{number}") for number in range(150)]
+    settle()
+    if inherited:
+        sums = in_worker(two_passes, [], File, list(map(File, paths)), start_method="fork")
+    else:
+        sums = in_worker(two_passes, paths, File)
+    assert sums == [150 * 901] * 2
+
+
+def read_over_objects(paths):
+    open_files._MAX_FILES = 4
+    files = [File(open(path, "rb")) for path in paths]
+    return [sum(float(file[name][9, 1]) for file in files) for name in ("packed", "x")]
+
+
+def test_files_over_objects_are_read_on_after_they_were_let_go_of(path):
+    paths = [shutil.copy(path, f"{path}{number}") for number in range(6)]
+    settle()
+    assert in_worker(read_over_objects, paths) == [6 * 901] * 2
+
+
+def beside_other_drivers(path):
+    with File(path, driver="stdio"), open(path, "rb") as source, File(source) as file:
+        return common_reads(file)
+
+
+def test_a_file_that_is_also_open_with_the_stdio_driver(path):
+    assert in_worker(beside_other_drivers, path) == beside_other_drivers(path)
+
+
+def message_of(function, *args):
+    try:
+        function(*args)
+    except (OSError, RuntimeError) as error:
+        return type(error), str(error)
+
+
+def test_damage_is_reported_with_the_file_and_h5pys_class(path):
+    def read_text(opener):
+        return opener(path)["g/é"][()]
+
+    def convert_text(opener):
+        return np.asarray(opener(path)["g/é"])
+
+    Path(path).write_bytes(Path(path).read_bytes().replace(b"GCOL", b"XXXX"))
+    settle()
+    proxy = partial(lazy, File)
+    found = [message_of(read_text, proxy), message_of(convert_text, proxy)]
+    found.append(in_worker(message_of, read_text, File))
+    cut_short(path)
+    found.append(in_worker(message_of, File, path))
+    assert [(error, path in message) for error, message in found] == [(OSError, True)] * 4
 
 
 def test_a_full_catalog_is_renewed_when_workers_start(path, monkeypatch):

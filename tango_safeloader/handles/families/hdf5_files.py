@@ -1,6 +1,5 @@
 """Describing and reopening ``h5py.File``, whatever its driver and mode."""
 
-import atexit
 import gc
 import importlib
 import inspect
@@ -21,12 +20,12 @@ from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles.proxy import proxy_for, recipe_of, unwrap
 from tango_safeloader.handles.recipe import Recipe, once_per_pickle
 from tango_safeloader.storage.identity import Stamp, path_of
+from tango_safeloader.storage.through_h5py import FILE_HOLDERS, open_file_object
 
 FILE = "hdf5.file"
 _PLUGIN_PACKAGES = ("hdf5plugin", "bitshuffle.h5")  # Importing these registers their filters.
 _ONE_FILE_DRIVERS = (None, "sec2", "stdio", "windows", "direct")
 _CACHE_OPTIONS = ("rdcc_nslots", "rdcc_nbytes", "rdcc_w0")
-_FILE_HOLDERS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
 _SIGNATURE = inspect.signature(h5py.File)
 _SPLIT_SUFFIXES = ("-m.h5", "-r.h5")
 _ACCESS_LIST_COPIES = 7  # More references than another thread is likely to take meanwhile.
@@ -112,7 +111,7 @@ def open_file(recipe: Recipe) -> h5py.File:
         source = recipe.parts[0]
         if isinstance(source, bytes):
             return _open_image(source, options)
-        return _open_file_object(unwrap(source), options)
+        return open_file_object(unwrap(source), options)
     stamp = recipe.files[0]
     name = options.pop("name", stamp.path)
     try:
@@ -130,23 +129,8 @@ def open_file(recipe: Recipe) -> h5py.File:
         if options.pop("driver", None) in _ONE_FILE_DRIVERS:
             options.pop("swmr", None)
             with suppress(OSError):
-                return _open_file_object(open(name, "rb"), options)
+                return open_file_object(open(name, "rb"), options)
     raise HandleError(f"Cannot open {name} as an HDF5 file: {failure}") from None
-
-
-def _open_file_object(source: Any, options: dict[str, Any]) -> h5py.File:
-    atexit.unregister(_close_over_objects)
-    atexit.register(_close_over_objects)
-    return h5py.File(source, "r", **options)
-
-
-def _close_over_objects() -> None:
-    """Close files over Python objects. HDF5 would do so after Python has ended, and crash."""
-    for identifier in h5f.get_obj_ids(types=_FILE_HOLDERS):
-        if identifier.valid:
-            file = h5py.File(h5i.get_file_id(identifier))
-            if file.driver == "fileobj" and file.mode == "r":
-                file.close()
 
 
 def _open_options(file: h5py.File) -> dict[str, Any]:
@@ -240,7 +224,7 @@ def _writers() -> dict[Any, h5py.File]:
 def _open_here(intent: int = 0) -> dict[Any, h5py.File]:
     """The files on disk that this process has open with the given flags, by identity."""
     found = {}
-    for identifier in h5f.get_obj_ids(types=_FILE_HOLDERS):
+    for identifier in h5f.get_obj_ids(types=FILE_HOLDERS):
         with suppress(ValueError, RuntimeError):  # Another thread may be closing it.
             file_id = h5i.get_file_id(identifier)
             if file_id.get_intent() & intent == intent:

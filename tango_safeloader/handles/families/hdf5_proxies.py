@@ -5,7 +5,7 @@ one for every row. It gets a recipe and a slot when something needs the real obj
 """
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,7 @@ from tango_safeloader.handles.recipe import Recipe
 from tango_safeloader.handles.slots import Slot
 from tango_safeloader.patches import Patch
 from tango_safeloader.storage import mapped_file, methods
+from tango_safeloader.storage.errors import name_file
 from tango_safeloader.storage.hdf5_file import FOREIGN, HDF5File, locks_files
 from tango_safeloader.storage.mapped_file import UNMAPPED, MappedFile
 from tango_safeloader.storage.sources import require_sources
@@ -29,7 +30,7 @@ _MAX_KEPT = 256
 _DEFAULT_DRIVERS = (None, "sec2", "windows")
 _READERS = {
     *("__getitem__", "__contains__", "__iter__", "__len__", "__array__", "get", "keys", "attrs"),
-    *("refresh", *methods.DATASET_FACTS),
+    *("values", "items", "refresh", *methods.DATASET_FACTS),
 }
 _set, _set_place = object.__setattr__, vars(Proxy)["_stored"].__set__
 
@@ -89,7 +90,14 @@ def stored_file(proxy: Any) -> HDF5File:
 
 
 def _forward(name: str) -> methods.Method:
-    return lambda self, *args, **kwargs: getattr(self.__wrapped__, name)(*args, **kwargs)
+    def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return getattr(self.__wrapped__, name)(*args, **kwargs)
+        except (OSError, RuntimeError) as error:
+            name_file(error, location(self._proxy_slot.recipe))
+            raise
+
+    return method
 
 
 def _forward_property(name: str) -> methods.Method:
@@ -165,9 +173,9 @@ def _look_up(group: Proxy, name: Any) -> Any:
         # A damaged group looks like a missing member, and HDF5 does not say in which file.
         where = location(group._proxy_slot.recipe)
         raise type(error)(printable(f"{' '.join(map(str, error.args))}, in {where}")) from None
+    require_sources(real)
     if type(parent).__getitem__ is not h5py.Group.__getitem__ or type(name) is not str:
         return real
-    require_sources(real)
     # A writer, or the SWMR writer of this reader, may put something else under that name.
     member = _member(group, name, type(real), keep=not parent.file.id.get_intent())
     member._proxy_slot.adopt(real)
@@ -183,6 +191,26 @@ def _get(group: Any, name: Any, default: Any = None, *args: Any, **kwargs: Any) 
         return default
 
 
+class _Members(Mapping[str, Any]):
+    """A real group's members, each checked as it is handed out."""
+
+    def __init__(self, group: h5py.Group) -> None:
+        self._group = group
+
+    def __getitem__(self, name: str) -> Any:
+        require_sources(member := self._group[name])
+        return member
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._group)
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._group)
+
+    def __len__(self) -> int:
+        return len(self._group)
+
+
 class GroupProxy(ObjectProxy):
     """It hands out proxies, which stay good when the table of open files lets go of their file."""
 
@@ -195,6 +223,21 @@ class GroupProxy(ObjectProxy):
 
     def keys(self) -> Any:
         return h5py.Group.keys(self) if self._stored else self.__wrapped__.keys()
+
+    def values(self) -> Any:
+        real = self.__wrapped__
+        return h5py.Group.values(_Members(real)) if self._stored else real.values()
+
+    def items(self) -> Any:
+        real = self.__wrapped__
+        return h5py.Group.items(_Members(real)) if self._stored else real.items()
+
+    def visititems(self, func: Callable[[str, Any], Any]) -> Any:
+        def visit(name: str, member: Any) -> Any:
+            require_sources(member)
+            return func(name, member)
+
+        return self.__wrapped__.visititems(visit)
 
 
 def _member(parent: Proxy, name: str | None, cls: Any, keep: bool = True) -> Any:
