@@ -1,6 +1,8 @@
 """Virtual sources are found where HDF5 finds them, and fill values never stand in for one."""
 
+import io
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -191,3 +193,29 @@ def test_more_sources_than_descriptors_are_refused():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert READERS["proxy"]() == [1] * 300
+
+
+class Tail(io.RawIOBase):
+    """The rest of a file from some offset, under that file's name."""
+
+    def __init__(self, path, start):
+        self.name, self.file, self.start = path, io.FileIO(path), start
+        self.readinto, self.fileno = self.file.readinto, self.file.fileno
+        self.seek(0)
+
+    def seek(self, offset, whence=0):
+        return self.file.seek(offset + self.start * (whence == 0), whence) - self.start
+
+    def readable(self):
+        return True
+
+    seekable = readable
+
+
+def test_a_file_over_a_buffered_part_of_another_keeps_its_own_values():
+    write("a.h5", 1)
+    write("b.h5", 2)
+    head = Path("a.h5").read_bytes()
+    Path("both").write_bytes(head + Path("b.h5").read_bytes())
+    with h5py.File(io.BufferedReader(Tail("both", len(head)))) as file:
+        assert pickle.loads(pickle.dumps(file))["x"][:].tolist() == [2, 2]

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import inspect
+import io
 import itertools
 import operator
 import os
@@ -154,6 +155,8 @@ def _describe_over_object(file: h5py.File, options: dict[str, Any]) -> Recipe:
             inner = recipe_of(source)
             part = proxy_for(inner) if inner else source
             return Recipe(FILE, options, parts=(part,), hints=_plugin_hints())
+        if type(getattr(source, "raw", source)) is not io.FileIO:
+            return _image_recipe(file, options)  # Its name may be that of an archive around it.
         source.flush()
         path = path_of(source.name, source.fileno())
         # Changing even if it is read-only: open_file() gets past a writer's lock this way.
