@@ -4,6 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 from tango_safeloader.errors import SafeLoaderWarning, SampleError
@@ -13,6 +14,7 @@ from tango_safeloader.loading.fetching import Fetcher, Outcome, Reading, Task
 from tango_safeloader.loading.seeding import Streams
 from tango_safeloader.loading.verify import Summary, differences, summarize
 from tango_safeloader.loading.wrappers import attributes_restored, describe_sample, show_indices
+from tango_safeloader.loading.writable import writable_file
 
 # Readings that must all agree before a difference is put down to the worker and not to chance.
 _LEAST_READINGS, _MOST_READINGS, _READING_SECONDS = 8, 200, 3
@@ -38,7 +40,7 @@ class Diagnosis:
 
     def of_failure(self, failure: Failure) -> str:
         """Sentences to add to a worker's error, if the same samples work in this process."""
-        if _would_write(failure):
+        if _would_write(failure) or self._writable_file:
             return ""
         fetcher = self._make_fetcher()
         streams: Any = fetcher.streams
@@ -64,6 +66,9 @@ class Diagnosis:
         """Raise if a worker's batch differs from this process's, where that is not random."""
         if any(map(_would_write, outcome.skipped)):
             return
+        if path := self._writable_file:
+            message = f"verify cannot compare, as it could write to {path}. Open it read-only."
+            return warnings.warn(message, SafeLoaderWarning, stacklevel=2)
         fetcher, indices = self._make_fetcher(), task[1] if batched else [task[1]]
         with attributes_restored(fetcher.dataset):
             ours = _read(fetcher, task, indices, outcome)
@@ -88,6 +93,11 @@ class Diagnosis:
                 f"verify: a worker and the main process differ at {where}, in {path}: {how}. "
                 + self._cures()
             )
+
+    @cached_property
+    def _writable_file(self) -> str | None:
+        fetcher = self._make_fetcher()
+        return writable_file(fetcher.dataset, fetcher.collate_fn)
 
     def _cures(self) -> str:
         if self._forked:

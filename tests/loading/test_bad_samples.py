@@ -14,7 +14,7 @@ import toy
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader
-from tango_safeloader.errors import InputError, SampleError, WorkerError
+from tango_safeloader.errors import InputError, SafeLoaderWarning, SampleError, WorkerError
 
 ANY_WORKERS = pytest.mark.parametrize("workers", [0, 2])
 
@@ -320,3 +320,18 @@ def test_a_write_that_a_worker_refused_is_not_tried_in_the_main_process(rows_fil
     with h5py.File(rows_file, "r+") as file:
         error_of(toy.Calls(write, 2), 1, num_workers=1, **options)
         assert file["y"][:2].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("wrap", [np.asanyarray, torch.from_numpy], ids=["array", "tensor"])
+def test_the_main_process_reads_no_sample_that_could_write_to_a_map(tmp_path, wrap):
+    np.save(path := tmp_path / "rows.npy", np.zeros((2, 50_000)))
+    rows = wrap(np.load(path, mmap_mode="r+"))
+
+    def shifted(index):
+        rows[index] += 1
+        return 1 / (1 - index)
+
+    loader = SafeDataLoader(toy.Calls(shifted, 2), num_workers=1, verify=True)
+    with pytest.warns(SafeLoaderWarning, match="rows.npy"), pytest.raises(ZeroDivisionError):
+        list(loader)
+    assert not np.load(path).any()
