@@ -4,7 +4,7 @@ Importing this package registers its steps and its loader, and lets open handles
 """
 
 from tango_safeloader import compat  # noqa: F401
-from tango_safeloader.datasets import HDF5Dataset
+from tango_safeloader.datasets.dataset import HDF5Dataset
 from tango_safeloader.errors import Problem, UnpicklableError
 from tango_safeloader.handles import lazy, register_handle
 from tango_safeloader.loading.collate import PadCollator, SafeCollator

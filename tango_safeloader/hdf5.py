@@ -1,5 +1,5 @@
 """``HDF5Dataset``, under a name by which programs and configs import it."""
 
-from tango_safeloader.datasets import HDF5Dataset
+from tango_safeloader.datasets.dataset import HDF5Dataset
 
 __all__ = ["HDF5Dataset"]

@@ -85,3 +85,11 @@ def test_storage_needs_neither_torch_nor_tango():
 @pytest.mark.parametrize("name", tango_safeloader.__all__)
 def test_the_source_of_a_public_name_can_be_shown(name):
     assert f" {name}" in inspect.getsource(getattr(tango_safeloader, name))
+
+
+def test_tango_does_not_import_a_users_datasets_or_storage(project):
+    """`-i` imports the top-level namesake of each subpackage that has an __init__.py."""
+    for name in ("datasets", "storage"):
+        project.write(f"{name}.py", "raise SystemExit('imported by mistake')")
+    config = project.config(file={"type": "tango_safeloader.demo.MakeStripes", "rows": 4})
+    assert "Finished run" in project.tango(config)
