@@ -1,5 +1,6 @@
 """A map-style dataset over HDF5 files that reads a batch at a time."""
 
+import copy
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -160,6 +161,19 @@ class HDF5Dataset(ColumnarDataset, metaclass=_NamedByPackage):
         if live := state.pop("_hdf5_live", None):
             table.sources.from_parent(*live)
         vars(self).update(state)
+
+    def __copy__(self) -> "HDF5Dataset":
+        return self._restored(object.__new__(type(self)), self.__getstate__())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HDF5Dataset":
+        memo[id(self)] = blank = object.__new__(type(self))
+        return self._restored(blank, copy.deepcopy(self.__getstate__(), memo))
+
+    def _restored(self, blank: "HDF5Dataset", state: dict[str, Any]) -> "HDF5Dataset":
+        """Unlike a pickle, a copy knows which step made it, so it too follows a moved project."""
+        blank.__setstate__(state)
+        blank._hdf5.made_by = self._hdf5.made_by
+        return blank
 
     @property
     def _draws(self) -> bool:

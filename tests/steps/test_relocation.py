@@ -1,5 +1,6 @@
 """A cached result that holds a split, in a project that was copied or moved."""
 
+import copy
 import gc
 import os
 import pickle
@@ -27,6 +28,11 @@ def write(path, values):
 class Keep(Step):
     def run(self, value):
         return value
+
+
+class Copies(Step):
+    def run(self, value):
+        return [copy.copy(value["train"]), copy.deepcopy(value["test"])]
 
 
 class EachSplit(Step):
@@ -151,3 +157,12 @@ def test_outside_the_cache_a_split_pickles_and_hashes_as_any_dataset(old):
     split = HDF5Step(path="a.h5", fields=FIELDS).result(LocalWorkspace("workspace"))["train"]
     alike = HDF5Dataset("a.h5", FIELDS)
     assert pickle.dumps(split) == pickle.dumps(alike) and det_hash(split) == det_hash(alike)
+
+
+def test_a_copy_of_a_split_moves_as_the_split_does(old, monkeypatch):
+    def result():
+        return numbers(Copies(value=DATA["glob"]()).result(LocalWorkspace("workspace")))
+
+    assert result() == [1, 2, 3, 4]
+    relocate(old, shutil.copy, monkeypatch)
+    assert result() == [1, 2, 3, 4]
