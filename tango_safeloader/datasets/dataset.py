@@ -106,6 +106,11 @@ class HDF5Dataset(ColumnarDataset, metaclass=_NamedByPackage):
             or a field whose equal values stay together, such as ``{"attr": "subject"}``.
         """
         table, wanted = self._hdf5, read_fractions(splits)
+        if len(self) != table.samples.length:
+            raise InputError(
+                f"split() divides the {table.samples.length:,} stored samples, but this "
+                f"{type(self).__name__} has {len(self):,}. Use torch's Subset or random_split."
+            )
         strides = {}
         for name, split in wanted.items():
             with located(f"split {name!r}"):
@@ -180,16 +185,20 @@ class HDF5Dataset(ColumnarDataset, metaclass=_NamedByPackage):
         return self._hdf5.draws
 
     def _read_batch(self, rows: np.ndarray) -> dict[str, Any] | None:
-        cls, table = type(self), self._hdf5
-        own_items = cls is not HDF5Dataset and (
-            cls.__getitem__ is not _GETITEM or cls.__getitems__ is not _GETITEMS
-        )
+        table, own_items = self._hdf5, type(self) is not HDF5Dataset and self._has_own_items()
         if self.transform is not None or own_items or not len(rows):
             return None
         if table.selector and (batch := table.selector.select(rows)):
             return batch
         columns = table.read(rows, _as_tensor)
         return dict(zip(table.sources.fields, map(_collated, columns), strict=True))
+
+    def _has_own_items(self) -> bool:
+        cls = type(self)
+        return cls.__getitem__ is not _GETITEM or cls.__getitems__ is not _GETITEMS
+
+    def _fields_are_as_stored(self) -> bool:
+        return not self._has_own_items() and len(self) == self._hdf5.samples.length
 
     def _describe_sample(self, index: int) -> str:
         return self._hdf5.describe(index)

@@ -30,6 +30,10 @@ class ColumnarDataset(Dataset[Any], ABC):
         """Where a sample is stored, for an error message. It opens nothing, and never raises."""
 
     @abstractmethod
+    def _fields_are_as_stored(self) -> bool:
+        """False for a subclass with its own items or length, which ``_field_values`` ignores."""
+
+    @abstractmethod
     def _field_values(self, key: str, rows: np.ndarray | None = None) -> np.ndarray:
         """One field of these samples, or of all, before any transform. No other field is read."""
 

@@ -163,7 +163,7 @@ def _column(dataset: Any, field: Any, given: Any, what: str) -> Any:
         return [value for part in dataset.datasets for value in _column(part, field, None, what)]
     if isinstance(dataset, IterableDataset):
         raise InputError("needs a map-style dataset, and an IterableDataset has no indices.")
-    if source := columnar_source(dataset):
+    if (source := columnar_source(dataset)) and source.dataset._fields_are_as_stored():
         try:
             return source.field_values(field) if what == "labels" else source.field_lengths(field)
         except (InputError, OSError):

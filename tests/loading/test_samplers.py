@@ -9,6 +9,7 @@ import pytest
 import torch
 import toy
 from tango.common import Lazy, Params
+from tango.common.exceptions import ConfigurationError
 from tango.integrations.torch import DataLoader, Sampler
 from torch.utils.data import ConcatDataset, DistributedSampler, Subset, TensorDataset
 
@@ -242,3 +243,22 @@ def test_a_huge_dataset_is_shuffled_by_the_users_generator_and_resumed():
     assert next(iter(make(1))) == first != next(iter(make(2)))
     resumed.load_state_dict(loader.state_dict())
     assert next(iter(resumed)) == next(batches)
+
+
+def test_a_subclass_with_its_own_items_or_length_is_sampled_by_those(tmp_path):
+    class Reversed(HDF5Dataset):
+        def __getitem__(self, index):
+            return super().__getitem__(len(self) - 1 - index)
+
+    class Shorter(HDF5Dataset):
+        def __len__(self):
+            return 50
+
+    with h5py.File(path := tmp_path / "labels.h5", "w") as file:
+        file["y"] = LABELS
+    backwards, shorter = Reversed(path, "y"), Shorter(path, "y")
+    drawn = [backwards[index]["y"] for index in BalancedSampler(backwards, "y")]
+    assert np.bincount(drawn).tolist() == [20, 20, 20]
+    assert np.bincount([LABELS[i] for i in BalancedSampler(shorter, "y")]).tolist() == [25, 25]
+    with pytest.raises(ConfigurationError, match="60 stored samples, but this Shorter has 50"):
+        shorter.split({"train": 0.5, "test": 0.5})
