@@ -10,9 +10,10 @@ import numpy as np
 from tango_safeloader import machine
 from tango_safeloader.datasets.columns import as_array
 from tango_safeloader.datasets.fields import Field
-from tango_safeloader.datasets.lookup import natural_order
+from tango_safeloader.datasets.lookup import group_identity, natural_order, opened
 from tango_safeloader.datasets.paths import file_path
 from tango_safeloader.datasets.samples import ALL, Samples
+from tango_safeloader.datasets.sources import Sources
 from tango_safeloader.datasets.table import Table
 from tango_safeloader.datasets.values import as_text
 from tango_safeloader.errors import InputError, did_you_mean
@@ -165,17 +166,24 @@ def _labelled(table: Table, by: Any) -> tuple[np.ndarray, np.ndarray, str]:
             np.array([numbers[text] for text in texts], np.int64),
             f"values of {by.spec()!r}",
         )
-    # By the real path, or a file that is named twice could land in two splits.
-    paths = [
-        os.path.realpath(path) if os.path.isabs(path := file_path(file)) else str(number)
-        for number, file in enumerate(sources.files)
-    ]
-    units = [
-        (paths[sources.file_of[source]], by == "group" and sources.groups[source])
-        for source in ranges[:, 0].tolist()
-    ]
+    identities = _identities(sources, by == "group" and sources.has_groups)
+    units = [identities[source] for source in ranges[:, 0].tolist()]
     number_of = {unit: number for number, unit in enumerate(dict.fromkeys(units))}
     return ranges, np.array([number_of[unit] for unit in units], np.int64), f"{by}s"
+
+
+def _identities(sources: Sources, of_groups: bool) -> list[Any]:
+    """Each source's file or group. One that has two names, by a link, must not be in two splits."""
+    found: list[Any] = []
+    for number, file in enumerate(sources.files):
+        path = os.path.realpath(path) if os.path.isabs(path := file_path(file)) else str(number)
+        groups = sources.groups[sources.in_file(number)]
+        if of_groups:
+            with opened(file) as real:
+                found += [group_identity(real, group, path) for group in groups]
+        else:
+            found += [path] * len(groups)
+    return found
 
 
 def _runs_of_field(table: Table, field: Field) -> tuple[np.ndarray, list[str]]:

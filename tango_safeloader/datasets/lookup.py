@@ -1,5 +1,6 @@
 """Finding groups and datasets in a file, with errors that say what it does hold."""
 
+import os
 import posixpath
 import re
 import traceback
@@ -74,6 +75,14 @@ def find_groups(file: HDF5File, patterns: Sequence[str], path: str) -> list[str]
         if len(found) == before:
             raise _no_group(file.real(), pattern, path)
     return list(dict.fromkeys(found))
+
+
+def group_identity(file: h5py.File, name: str, real_path: str) -> tuple[str, Any]:
+    """The file that holds a group, and its address there, whichever link ``name`` goes through."""
+    info = h5py.h5g.get_objinfo(file.id, name.encode())
+    if info.fileno != file.id.fileno:
+        real_path = os.path.realpath(file[name].file.filename)
+    return real_path, info.objno
 
 
 def natural_order(text: str) -> list[Any]:

@@ -124,7 +124,7 @@ class Sources:
                 if is_matlab_text(find_dataset(real[self.groups[0]], field.name, self.where(0))):
                     field = replace(field, dtype="str")
         surveys = [
-            survey_field(file, self.groups[self._in_file(number)], field, self._earlier)
+            survey_field(file, self.groups[self.in_file(number)], field, self._earlier)
             for number, file in enumerate(self.files)
         ]
         return self._of(surveys, self.files, {_key_of(field): field}, True, 0)
@@ -166,7 +166,7 @@ class Sources:
             "cache_bytes": self.cache_bytes,
         }
         if self.has_groups:
-            data["groups"] = [self.groups[self._in_file(file)] for file in range(len(self.files))]
+            data["groups"] = [self.groups[self.in_file(file)] for file in range(len(self.files))]
         return data
 
     @cached_property
@@ -223,18 +223,18 @@ class Sources:
     def where(self, source: int) -> str:
         return place(path_shown(self.files[self.file_of[source]]), self.groups[source])
 
-    def _in_file(self, file: int) -> slice:
+    def in_file(self, file: int) -> slice:
         return slice(*self.file_of.searchsorted([file, file + 1]).tolist())
 
     def _learn(self, file: int, survey: FileSurvey) -> None:
-        sources = self._in_file(file)
+        sources = self.in_file(file)
         self.offsets[:, sources] = np.reshape(survey.offsets, (len(survey.groups), -1)).T
         for key, details in survey.details.items():
             self.details[key][sources] = details
         self._versions[file] = survey.version
 
     def _survey_again(self, file: int, stored: HDF5File) -> FileSurvey:
-        sources, path = self._in_file(file), path_shown(self.files[file])
+        sources, path = self.in_file(file), path_shown(self.files[file])
         cure = "when this HDF5Dataset was made. Make the dataset again."
         try:
             with naming_damage(path):

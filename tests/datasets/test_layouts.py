@@ -456,3 +456,16 @@ def test_a_missing_value_of_another_type(tmp_path, stored, marker, wanted):
         file.create_dataset("x", data=stored).attrs["missing_value"] = marker
     dataset = HDF5Dataset(tmp_path / "a.nc", [{"name": "x", "unpack": True}])
     np.testing.assert_array_equal(values(dataset, "x"), wanted)
+
+
+def test_a_group_that_links_name_twice_is_in_one_split(episodes, tmp_path):
+    with h5py.File(episodes, "r+") as file:
+        file["data/demo_best"] = h5py.SoftLink("/data/demo_2")
+        file["data/demo_first"] = file["data/demo_1"]
+    with h5py.File(front := tmp_path / "front.h5", "w") as file:
+        file["data/demo_last"] = h5py.ExternalLink(episodes.name, "data/demo_30")
+    dataset = open_episodes([episodes, front])
+    for seed in range(5):
+        train, test = dataset.split({"train": 0.5, "test": 0.5}, "group", seed).values()
+        numbers = [{step // 100 for step in values(part)} for part in (train, test)]
+        assert len(numbers[0]) == len(numbers[1]) == 2 and not numbers[0] & numbers[1]
