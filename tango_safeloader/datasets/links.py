@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import h5py
 
-from tango_safeloader.datasets.lookup import find_dataset, opened
+from tango_safeloader.datasets.lookup import find_object, opened
 from tango_safeloader.handles import lazy
 from tango_safeloader.storage.sources import LINK_PREFIX, find_file, virtual_sources
 
@@ -13,11 +13,11 @@ _MAX_LINKS = 16  # HDF5 follows no more either.
 
 
 def files_behind(path: str, names: Iterable[str]) -> list[str]:
-    """The file, and those that its datasets read by links, as virtual sources or as storage."""
+    """The file, and those that its objects read by links, as virtual sources or as storage."""
     path, found = os.path.abspath(path), []
     with opened(lazy(h5py.File, path)) as file:
         for name in names:
-            find_dataset(file, name, path)
+            find_object(file, name, path, "dataset")
             found += _behind(file, path, name, set())
     return list(dict.fromkeys(found)) or [path]
 
@@ -25,10 +25,12 @@ def files_behind(path: str, names: Iterable[str]) -> list[str]:
 def _behind(file: h5py.File, path: str, name: str, seen: set[tuple[str, str]]) -> list[str]:
     seen.add((path, name))
     dataset = file.get(name)
-    if not isinstance(dataset, h5py.Dataset):  # A source without it fails when it is read.
+    if dataset is None:  # A source without it fails when it is read.
         return [path]
     home = os.path.abspath(dataset.file.filename) if dataset.file != file else path
     found = [path, *_linked_files(file, name), home]
+    if not isinstance(dataset, h5py.Dataset):
+        return found
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or "")
     stored = (os.path.join(prefix, entry[0]) for entry in dataset.external or ())
     found += map(os.path.abspath, filter(os.path.exists, stored))

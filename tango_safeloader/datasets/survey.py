@@ -93,11 +93,11 @@ class FileSurvey:
         self.packed: dict[str, str] = {}
         """By a field's key, a packed dataset that it reads without saying whether to unpack."""
         self.linked_names: list[str] = []
-        """The datasets whose values may be in other files."""
-        self.linked_files: set[str] = set()
-        """The other files that attributes come from."""
+        """The datasets, groups and owners of attributes that may be in other files."""
         known: dict[tuple[RowLayout, ...], tuple[RowLayout, ...]] = {}
         for group in groups:
+            if file.entry(group) is FOREIGN:
+                self.linked_names.append(group)
             source = _Source(self, file, path, group, whole)
             for key, field in fields.items():
                 with located(None if key == field.name else f"field {key!r}"):
@@ -230,7 +230,7 @@ class _Source:
                 + listing(names, "attributes")
             )
         if owner.id.fileno != file.id.fileno:
-            self._survey.linked_files.add(owner.file.filename)
+            self._survey.linked_names.append(full_name(self._group, field.name or ""))
         value = values.attribute(owner.attrs[field.attr])
         with located(f"the attribute {field.attr!r} of {where}"):
             if isinstance(value, h5py.Reference):

@@ -161,15 +161,14 @@ class Plan:
     def _files_read(self, split: SplitPlan, plain: bool, surveys: Surveys) -> list[str]:
         found = []
         for path in expand_paths(split.path):
-            names, others = list(_names_in("", split.fields).values()) if plain else [], set()
+            names = list(_names_in("", split.fields).values()) if plain else []
             if not plain or isinstance(self._split_by, Field):
                 (file,) = file_proxies(path)
                 seen = [survey_file(file, split.groups, split.fields, self._window == ALL, surveys)]
                 if isinstance(self._split_by, Field):
                     seen.append(survey_field(file, seen[0].groups, self._split_by, surveys))
                 names += [name for survey in seen for name in survey.linked_names]
-                others = {other for survey in seen for other in survey.linked_files}
-            found += [*files_behind(path, names), *sorted(map(os.path.abspath, others))]
+            found += files_behind(path, names)
         return found
 
 

@@ -302,3 +302,15 @@ def test_a_step_holds_no_file_open_and_can_be_written_as_a_config(episodes):
     h5py.File(episodes, "r+").close()
     again = StepGraph.from_params(StepGraph({"data": step}).to_config())["data"]
     assert again.unique_id == step.unique_id
+
+
+@pytest.mark.parametrize("field", [{"attr": "subject"}, {"origin": "group"}])
+def test_the_id_follows_a_file_that_only_lists_the_groups(episodes, tmp_path, field):
+    with h5py.File(front := tmp_path / "front.h5", "w") as file:
+        file["chosen"] = h5py.ExternalLink("list.h5", "/")
+    ids = set()
+    for number in range(2):
+        with h5py.File(tmp_path / "list.h5", "a") as file:
+            file[str(number)] = h5py.ExternalLink("episodes.h5", f"seen/demo_{number}")
+        ids.add(data(path=str(front), groups="chosen/*", window="all", fields=[field]).unique_id)
+    assert len(ids) == 2
