@@ -153,7 +153,7 @@ class RaggedColumn(Column):
         shape = self._offsets.shapes[self.sources.layout_of[samples.sources[0]]]
         bounds = np.empty((len(samples.rows), *shape), np.int64)
         self._offsets.read(file, Batch(samples.sources, samples.rows, None), bounds)
-        return bounds
+        return bounds.reshape(len(bounds), -1)
 
 
 def make_columns(

@@ -1,6 +1,7 @@
 """Looking into one file: which sources it has, and whether each suits the fields."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ from tango_safeloader.datasets import values
 from tango_safeloader.datasets.fields import Field
 from tango_safeloader.datasets.lookup import find_dataset, find_object, full_name, listing, place
 from tango_safeloader.datasets.values import Decoding, Packing
-from tango_safeloader.errors import InputError, did_you_mean
+from tango_safeloader.errors import InputError, SafeLoaderWarning, did_you_mean
 from tango_safeloader.inputs import located
 from tango_safeloader.storage.arrays import Array
 from tango_safeloader.storage.hdf5_file import FOREIGN, HDF5File
@@ -34,7 +35,9 @@ def tracks_of(field: Field, whole: bool) -> list[Track]:
     if not (field.reads_dataset and field.name):
         return []
     if field.offsets:
-        return [Track(field.name, field.axis, False), Track(field.offsets, 0, whole)]
+        # MATLAB's vectors have two axes, and the offsets are taken to lie as the values do.
+        along = -1 if field.axis else 0
+        return [Track(field.name, field.axis, False), Track(field.offsets, along, whole)]
     return [Track(field.name, field.axis, whole)]
 
 
@@ -168,14 +171,17 @@ class _Source:
 
     def _ragged_rows(self, offsets: Track, track: Track, extent: int) -> int:
         stored, subject = self._add_track(offsets), f"the offsets {offsets.name!r} in {self._where}"
-        if stored.dtype.kind not in "iuf" or len(stored.shape) != 1 or not stored.shape[0]:
+        count = math.prod(stored.shape)
+        is_vector = len(stored.shape) in (1, 2) and 0 < count == stored.shape[offsets.axis]
+        if stored.dtype.kind not in "iuf" or not is_vector:
             raise InputError(
                 f"{subject} must be a list of whole numbers: each row's start, then the last "
                 f"row's end. They have the shape {stored.shape} and the type {stored.dtype}."
             )
         array = Array(self._file, full_name(self._group, offsets.name), None)
-        for first in range(0, stored.shape[0], _OFFSETS_AT_ONCE):
-            block = array.read(slice(first, first + _OFFSETS_AT_ONCE + 1))
+        for first in range(0, count, _OFFSETS_AT_ONCE):
+            entries = slice(first, first + _OFFSETS_AT_ONCE + 1)
+            block = array.read((..., entries) if offsets.axis else entries).ravel()
             faults = {
                 "is not a whole number": block != np.floor(block),  # MATLAB's are doubles.
                 "is negative": block < 0,
@@ -190,7 +196,7 @@ class _Source:
                         f"{subject} are wrong: entry {first + at:,} ({block[at]}) {fault}. "
                         f"The entries around it are {near}."
                     )
-        return stored.shape[0] - 1
+        return count - 1
 
     def _decoding(self, key: str, field: Field, name: str, dtype: np.dtype[Any]) -> Decoding | None:
         if field.column:
@@ -198,6 +204,13 @@ class _Source:
                 hint = did_you_mean(field.column, columns)
                 raise InputError(f"no column {field.column!r}.{hint} {listing(columns, 'columns')}")
             dtype = dtype[field.column]
+        if not getattr(h5py.check_vlen_dtype(dtype), "isnative", True):
+            warnings.warn(
+                f"The field {key!r} has variable-length rows in another byte order than this "
+                "machine's, which h5py may read as wrong numbers. Write them in native order.",
+                SafeLoaderWarning,
+                stacklevel=1,
+            )
         if field.dtype == "str" and values.is_matlab_text(self._file.real()[name]):
             return Decoding(characters=True)
         if field.dtype or field.unpack:

@@ -19,7 +19,7 @@ import torch
 from tango.common.det_hash import det_hash
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader
-from tango_safeloader.errors import HandleError, InputError
+from tango_safeloader.errors import HandleError, InputError, SafeLoaderWarning
 
 WHERE = {"group": {"origin": "group"}, "row": {"origin": "row"}}
 LENGTHS = {10: 6, 2: 4, 1: 2, 30: 10}
@@ -469,3 +469,23 @@ def test_a_group_that_links_name_twice_is_in_one_split(episodes, tmp_path):
         train, test = dataset.split({"train": 0.5, "test": 0.5}, "group", seed).values()
         numbers = [{step // 100 for step in values(part)} for part in (train, test)]
         assert len(numbers[0]) == len(numbers[1]) == 2 and not numbers[0] & numbers[1]
+
+
+@pytest.mark.parametrize("shape, axis", [((-1, 1), 0), ((1, -1), -1), ((-1,), -1)])
+@pytest.mark.parametrize("window", [None, 3, "all"])
+def test_offsets_may_be_a_vector_with_two_axes_as_in_matlab(tmp_path, shape, axis, window):
+    with h5py.File(path := tmp_path / "ragged.h5", "w") as file:
+        file["tokens"] = np.arange(6.0).reshape(shape)
+        file["starts"] = np.reshape([0.0, 2, 2, 6], shape)
+    field = {"name": "tokens", "offsets": "starts", "axis": axis}
+    dataset = HDF5Dataset(path, [field], window=window)
+    rows = dataset[0]["tokens"] if window else [item["tokens"] for item in dataset]
+    assert [row.ravel().tolist() for row in rows] == [[0, 1], [], [2, 3, 4, 5]]
+    assert dataset._field_lengths("tokens").tolist() == ([3] if window else [2, 0, 4])
+
+
+def test_variable_length_rows_in_another_byte_order_draw_a_warning(tmp_path):
+    with h5py.File(path := tmp_path / "ragged.h5", "w") as file:
+        file.create_dataset("x", (2,), h5py.vlen_dtype(np.dtype("f4").newbyteorder()))
+    with pytest.warns(SafeLoaderWarning, match="'x' has variable-length rows in another byte"):
+        HDF5Dataset(path, "x")
