@@ -192,7 +192,9 @@ def _runs_of_field(table: Table, field: Field) -> tuple[np.ndarray, list[str]]:
     try:
         probe = Table(sources.with_field(field), ALL)
     except InputError as error:
-        if hint := did_you_mean(field.spec(), KEYWORDS):
+        if (keyed := sources.fields.get(field.name or "", field)).spec() != field.spec():
+            error.message += f" For the field {field.name!r}, write split_by: {keyed.spec()!r}."
+        elif hint := did_you_mean(field.spec(), KEYWORDS):
             raise InputError(f"unknown choice {field.name!r}.{hint}") from error
         raise
     try:

@@ -68,13 +68,14 @@ def _matches(entry: Any) -> list[Any]:
     matches = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
     if files := sorted(map(os.path.abspath, filter(os.path.isfile, matches))):
         return files
+    shown = printable(path, one_line=True)
     if any(character in pattern for character in "*?["):
-        raise MissingFileError(f"No file matches {path}.")
+        raise MissingFileError(f"No file matches {shown}.")
     try:
         hint = did_you_mean(os.path.basename(path), os.listdir(os.path.dirname(path)))
     except OSError:
         hint = ""
-    raise MissingFileError(f"There is no file {path}.{hint}")
+    raise MissingFileError(f"There is no file {shown}.{hint}")
 
 
 def _proxy(entry: Any) -> Any:

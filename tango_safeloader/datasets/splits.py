@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tango_safeloader.errors import InputError
-from tango_safeloader.inputs import located, number, refuse_unknown
+from tango_safeloader.inputs import located, number, refuse_unknown, refuse_url
 
 _FILE_ENDINGS = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".mat", ".h5ad", "*")
 _PLACE_KEYS = ("path", "group", "groups")
@@ -72,6 +72,7 @@ def _split(path: Any, value: Any) -> Split:
             raise InputError(f"a fraction is of the step's own data, so takes no {clashing[0]}.")
         return Split(path, "", number("a fraction", value["fraction"], "above 0", 1e-300), own)
     if isinstance(value, str) and path is not None and not value.lower().endswith(_FILE_ENDINGS):
+        refuse_url(value)
         return Split(path, value)
     if isinstance(value, (bool, type(None))):
         raise InputError(f"expected a fraction, a group or a file; got {value!r}.")

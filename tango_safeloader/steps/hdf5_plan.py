@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from tango_safeloader.datasets.cropping import Crop
@@ -18,7 +18,7 @@ from tango_safeloader.datasets.samples import ALL, parse_stride, parse_window
 from tango_safeloader.datasets.sources import Surveys, parse_groups, survey_field, survey_file
 from tango_safeloader.datasets.splits import Split, read_splits
 from tango_safeloader.datasets.table import Table
-from tango_safeloader.errors import InputError
+from tango_safeloader.errors import InputError, MissingFileError
 from tango_safeloader.inputs import integer, located
 
 
@@ -68,12 +68,15 @@ class Plan:
         if split.group and groups:
             groups = tuple(full_name(split.group, pattern) for pattern in groups)
         elif split.group and _are_names(fields):
-            fields = {key: Field(name) for key, name in _names_in(split.group, fields).items()}
+            names = _names_in(split.group, fields)
+            fields = {key: replace(field, name=names[key]) for key, field in fields.items()}
         elif split.group:
             # As among names alone, a plain name is within the split's group even after a "/".
             groups = (split.group,)
             fields = {
-                key: Field(name.lstrip("/")) if type(name := field.spec()) is str else field
+                key: replace(field, name=name.lstrip("/"))
+                if type(name := field.spec()) is str
+                else field
                 for key, field in fields.items()
             }
         stride = parse_stride(own.get("stride", self._stride), self._window)
@@ -105,7 +108,12 @@ class Plan:
         def dataset(name: str, stride: int, crop: Crop | None, transform: Any) -> Any:
             path, fields, groups, *_ = self.splits[name]
             size = self._given["cache_bytes"]
-            table = Table.open(path, fields, groups, self._window, stride, crop, size, surveys)
+            try:
+                table = Table.open(path, fields, groups, self._window, stride, crop, size, surveys)
+            except MissingFileError as error:
+                if self._given["path"] not in (None, self._written[name].path):
+                    error.message += " For groups of the step's path, write {groups: ...}."
+                raise
             table.made_by = (step_id, name) if step_id else None
             if log:
                 table.log_short_sources()

@@ -314,3 +314,36 @@ def test_the_id_follows_a_file_that_only_lists_the_groups(episodes, tmp_path, fi
             file[str(number)] = h5py.ExternalLink("episodes.h5", f"seen/demo_{number}")
         ids.add(data(path=str(front), groups="chosen/*", window="all", fields=[field]).unique_id)
     assert len(ids) == 2
+
+
+@pytest.mark.parametrize(
+    "keys, message",
+    [
+        ({"splits": {"a": "seen/demo_*"}}, "For groups of the step's path, write {groups: ...}"),
+        ({"splits": {"a": "s3://bucket/folder"}}, "s3://bucket/folder is a URL"),
+        ({"splits": {"a": "two\nlines.h5"}}, "two\\nlines.h5"),
+        (
+            {
+                "groups": "*/*",
+                "fields": {"x": "x", "who": {"attr": "subject"}},
+                "splits": {"a": 0.5, "b": 0.5},
+                "split_by": "who",
+            },
+            "For the field 'who', write split_by: {'attr': 'subject'}",
+        ),
+    ],
+)
+def test_likely_mistakes_in_splits_are_explained(episodes, keys, message):
+    with pytest.raises(ConfigurationError) as caught:
+        data(path=episodes, **keys)
+    assert message in str(caught.value)
+
+
+@pytest.mark.filterwarnings("error:.*is packed")
+@pytest.mark.parametrize("others", [{}, {"row": {"origin": "row"}}])
+def test_unpack_false_holds_within_a_splits_group(episodes, others):
+    with h5py.File(episodes, "r+") as file:
+        file["seen/demo_1/x"].attrs["scale_factor"] = 0.5
+    fields = {"x": {"name": "x", "unpack": False}, **others}
+    step = data(path=episodes, fields=fields, splits={"train": "seen/demo_1"})
+    assert rows(step) == {"train": [10, 11, 12, 13, 14]}
