@@ -197,6 +197,8 @@ _QUICKER: dict[Any, Any] = {
 
 
 def _pad_value(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() in ("nan", "inf", "-inf"):  # jsonnet has none.
+        return float(value)
     if isinstance(value, (bool, float)):  # NaN and infinity are fair padding.
         return value
     return number("value", value, least=-np.inf)

@@ -175,3 +175,9 @@ def test_whole_batches_of_ragged_rows_are_padded_as_their_items_would_be(tmp_pat
     batches = list(SafeDataLoader(dataset, 2, collate_fn=pad, num_workers=workers))
     assert batches[0]["t"].tolist() == [[-1, -1, -1], [1, 2, 3]]
     assert_same(batches, [PadCollator("t", -1)([dataset[i], dataset[i + 1]]) for i in (0, 2, 4)])
+
+
+@pytest.mark.parametrize("value", ["nan", "-inf"])
+def test_a_config_can_pad_with_what_is_not_finite(value):
+    batch = PadCollator("x", value)([{"x": [1.0]}, {"x": [2.0, 3.0]}])
+    assert_same(batch["x"], torch.tensor([[1, float(value)], [2, 3]]))
