@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.measure import Effort, Trial, compare, interleave
+from benchmarks.measure import Effort, Trial, batches_per_second, compare, interleave
 from benchmarks.results import Row, Score
 from tango_safeloader import SafeDataLoader, check
 
@@ -54,13 +54,7 @@ def _epochs(cls: Callable[..., Any], dataset: Ready, effort: Effort) -> Iterator
         if not all((values == number * _ROWS).all() for values in batch.values()):
             raise AssertionError(f"Batch {number} arrived with other values.")
 
-    def trial() -> float:
-        done, start = 0, time.perf_counter()
-        while time.perf_counter() - start < effort.seconds:
-            done += sum(1 for _ in loader)
-        return done / (time.perf_counter() - start)
-
-    yield trial
+    yield partial(batches_per_second, loader, effort)
 
 
 def small_batches(folder: Path, effort: Effort) -> Iterator[Row]:

@@ -5,7 +5,7 @@ import multiprocessing
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -108,3 +108,11 @@ def _serve(setup: Setup, connection: Connection) -> None:
                 connection.send(trial())
     except Exception:
         connection.send(traceback.format_exc())
+
+
+def batches_per_second(loader: Iterable[object], effort: Effort) -> float:
+    """Over as many whole epochs as a trial has time for."""
+    done, start = 0, time.perf_counter()
+    while time.perf_counter() - start < effort.seconds:
+        done += sum(1 for _ in loader)
+    return done / (time.perf_counter() - start)

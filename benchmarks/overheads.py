@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from benchmarks.datasets import Blank, InMemory, only_item
-from benchmarks.measure import Contender, Effort, Trial, compare, interleave
+from benchmarks.measure import Contender, Effort, Trial, batches_per_second, compare, interleave
 from benchmarks.peers import workers
 from benchmarks.results import Row, Score
 from tango_safeloader import SafeDataLoader, check
@@ -29,13 +29,7 @@ def _blank(cls: Callable[..., Any], size: int, effort: Effort, count: int, **opt
             if not batch[0] == batch[-1] == number or batch.nbytes != size:
                 raise AssertionError(f"Batch {number} arrived with other values.")
 
-        def trial() -> float:
-            done, start = 0, time.perf_counter()
-            while time.perf_counter() - start < effort.seconds:
-                done += sum(1 for _ in loader)
-            return done / (time.perf_counter() - start)
-
-        yield trial
+        yield partial(batches_per_second, loader, effort)
 
     return setup
 
