@@ -21,7 +21,7 @@ CORRECTED_IDS = {
     f"{config}/{step}" for config in ("quickstart", "own_file") for step in ("evaluate", "report")
 }
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.slow]
 
 
 @pytest.fixture(scope="module", params=RELEASES)

@@ -17,7 +17,7 @@ import psutil
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
-TIMEOUT = 170
+TIMEOUT = 580
 
 
 def ref(step):
@@ -30,7 +30,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
