@@ -74,7 +74,6 @@ def experiment(ranks, workers):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL, and gloo on loopback")
-@pytest.mark.timeout(400)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_train_kill_resume_evaluate_predict_and_read_the_predictions(project, ranks):
     folder = project.folder
