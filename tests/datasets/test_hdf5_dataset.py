@@ -233,6 +233,7 @@ def corrupt(path):
     ],
     ids=["deleted", "replaced", "truncated", "corrupt"],
 )
+@pytest.mark.slow
 def test_a_file_that_is_lost_between_epochs(tmp_path, storage, workers, damage, message):
     path = write(tmp_path / "a.h5", **storage)
     options = dict(batch_size=8, num_workers=workers, persistent_workers=True)

@@ -140,6 +140,7 @@ def damaged(tmp_path):
 
 @ANY_WORKERS
 @pytest.mark.parametrize("transform", [None, dict])
+@pytest.mark.slow
 def test_a_damaged_row_of_an_hdf5_file_is_named_or_skipped(damaged, workers, transform):
     dataset = Subset(HDF5Dataset(damaged, "x", transform=transform), range(2, 40))
     error = error_of(dataset, 8, num_workers=workers)

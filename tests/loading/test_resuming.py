@@ -147,6 +147,7 @@ def check_resuming(name, seed, before, after, every):
 
 @pytest.mark.parametrize("seed", [None, 1])
 @pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.slow
 def test_resuming_at_every_place_gives_the_rest(name, seed):
     check_resuming(name, seed, 0, 0, every=1)
 

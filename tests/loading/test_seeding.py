@@ -40,6 +40,7 @@ def epochs(count=2, seed=1, **options):
         ("fork", 3, True),
     ],
 )
+@pytest.mark.slow
 def test_batches_do_not_depend_on_the_workers(method, workers, persistent):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"no {method} here")

@@ -68,6 +68,7 @@ def test_a_step_gives_the_option_to_its_loaders():
 
 
 @pytest.mark.parametrize("options", [{}, {"seed": 1}, {"start_method": "fork"}], ids=str)
+@pytest.mark.slow
 def test_random_items_raise_no_alarm_and_nothing_changes(options):
     if "start_method" in options and not hasattr(os, "fork"):
         pytest.skip("no fork here")

@@ -118,6 +118,7 @@ def test_the_stored_form_of_unrelated_arrays_is_pickles_own():
     assert pickle.dumps(arrays, 5) in pickle.dumps(portable(arrays))
 
 
+@pytest.mark.slow
 def test_views_in_a_worker_follow_their_base_and_shared_memory_stays_shared():
     scratch = np.zeros((4, 50_000))
     column = scratch[:, 0]

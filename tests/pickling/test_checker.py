@@ -230,6 +230,7 @@ def test_only_handles_that_forked_workers_would_share_are_warned_of(tmp_path, ro
 
 
 @pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: Box(next=inner)])
+@pytest.mark.slow
 def test_nesting_too_deep_is_refused(wrap):
     chain = functools.reduce(lambda inner, _: wrap(inner), range(30_000), None)
     with pytest.raises(UnpicklableError, match=r"dataset\.chain(.|\n)*too deep"):
@@ -276,6 +277,7 @@ WRAPPERS = [
 ]
 
 
+@pytest.mark.slow
 def test_random_graphs(rows_file, no_leaks):
     verdicts = collections.Counter()
     with h5py.File(rows_file) as file, socket.socket() as unconnected:

@@ -73,6 +73,7 @@ def memory_held(arena):
         ((16, WIDTH), 1, "spawn"),
     ],
 )
+@pytest.mark.slow
 def test_each_chunk_is_decoded_once(tmp_path, chunks, workers, start_method):
     dataset = make(tmp_path, chunks)
     for _ in range(1 if start_method == "spawn" else 2):
@@ -82,6 +83,7 @@ def test_each_chunk_is_decoded_once(tmp_path, chunks, workers, start_method):
 
 @pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize("chunks", [(1, WIDTH), (16, WIDTH), (24, 300)])
+@pytest.mark.slow
 def test_a_small_cache_evicts_and_stays_in_bounds(tmp_path, chunks, workers):
     gc.collect()
     dataset = make(tmp_path, chunks, cache_bytes=400_000)

@@ -29,6 +29,7 @@ def epochs(function, **attributes):
 
 
 @linux
+@pytest.mark.slow
 def test_unchanged_records_are_loaded_once_and_dropped_with_their_dataset():
     def look(dataset):
         dataset.rows[0]["path"] += " changed in a worker"

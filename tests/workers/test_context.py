@@ -27,6 +27,7 @@ def in_worker(function, **options):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_workers_see_the_parents_state_as_it_is_now(method, tmp_path, monkeypatch):
     (tmp_path / "added_late.py").write_text("VALUE = 7")
     monkeypatch.syspath_prepend(tmp_path)
@@ -55,6 +56,7 @@ def test_main_classes_come_back_as_the_parents_own(project, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_what_is_shared_stays_shared(method):
     context = get_context(method)
     value, queue, event = context.Value("i", 0), context.Queue(), context.Event()
@@ -81,6 +83,7 @@ def test_a_lock_made_for_fork_is_refused_by_name():
         list(SafeDataLoader(dataset, num_workers=1))
 
 
+@pytest.mark.slow
 def test_ten_thousand_small_tensors_and_views_of_one():
     tensors, base = [torch.tensor([i]) for i in range(10_000)], torch.arange(100_000.0)
     view = base[10:]

@@ -48,6 +48,7 @@ def kill(process):
 @pytest.mark.parametrize(
     ("method", "size"), [("forkserver", 1), ("forkserver", 10**7), ("spawn", 10**7)]
 )
+@pytest.mark.slow
 def test_a_worker_fails_while_unpickling(method, size):
     class Fussy:
         def __reduce__(self):
@@ -109,6 +110,7 @@ def test_an_error_in_the_dataset_carries_its_traceback_and_ends_the_workers():
 
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn", "fork"])
+@pytest.mark.slow
 def test_a_worker_segfaults(method):
     def crash_here(index):
         return ctypes.string_at(0) if index == 3 else index
@@ -117,6 +119,7 @@ def test_a_worker_segfaults(method):
         list(SafeDataLoader(toy.Calls(crash_here), num_workers=2, start_method=method))
 
 
+@pytest.mark.slow
 def test_a_timeout_shows_where_the_worker_is_stuck():
     def stuck_here(index):
         return time.sleep(600) if index else index
@@ -153,6 +156,7 @@ def test_a_worker_is_killed_while_the_other_is_busy():
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_the_fork_server_is_killed_between_epochs_or_within_one(persistent):
     loader = SafeDataLoader(range(20), num_workers=2, persistent_workers=persistent)
     assert values(loader) == list(range(20))
@@ -196,6 +200,7 @@ def corrupt(path):
     ],
     ids=["deleted", "replaced", "truncated", "corrupt"],
 )
+@pytest.mark.slow
 def test_the_file_is_damaged_between_epochs(rows_file, holder, damage, cause):
     if holder == "HDF5Dataset":
         dataset = HDF5Dataset(rows_file, "x")
@@ -209,6 +214,7 @@ def test_the_file_is_damaged_between_epochs(rows_file, holder, damage, cause):
         list(loader)
 
 
+@pytest.mark.slow
 def test_an_epoch_is_abandoned_200_times():
     loader = SafeDataLoader(toy.Calls(lambda index: torch.full((50_000,), index)), num_workers=2)
     next(iter(loader))  # From its first epoch, a loader keeps the memory of its workers' cache.

@@ -162,6 +162,7 @@ def test_a_numpy_view_keeps_its_values_when_its_tensor_is_shared(size):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_forks_neither_spoil_a_held_batch_nor_grow_shared_memory():
     batches = iter(through_workers(lambda index: torch.full((1 << 17,), index), 60))
     reader, writer = os.pipe()
