@@ -42,6 +42,7 @@ def imports():
     return {module: imported & modules.keys() for module, imported in graph.items()}
 
 
+@pytest.mark.slow
 def test_imports_point_only_downwards():
     levels = {name: number for number, names in enumerate(LAYERS) for name in names}
 

@@ -34,6 +34,7 @@ def write_groups(path, names):
         (["ann", "bob", "cy", "di", "ed"], "*"),
     ],
 )
+@pytest.mark.slow
 def test_a_file_of_episodes_is_not_taken_for_a_table(tmp_path, names, glob):
     path = write_groups(tmp_path / "episodes.h5", names)
     assert f"--groups '{glob}'" in profile(path, fails=True)

@@ -158,6 +158,7 @@ def test_order_puts_train_first_and_no_window_crosses_a_border(episodes):
     }
 
 
+@pytest.mark.slow
 def test_a_subject_stays_together_however_its_files_spell_it(tmp_path):
     spellings = (int, float, str, lambda n: np.bytes_(str(n)), lambda n: np.array([n], ">i2"))
     for subject, (visit, spell) in itertools.product(range(6), enumerate(spellings)):

@@ -167,6 +167,7 @@ def cropped(item, crop, corner):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.slow
 def test_samples_are_what_h5py_reads(tmp_path, seed):
     rng = np.random.default_rng(seed)
     where, sources = write_files(tmp_path, rng)

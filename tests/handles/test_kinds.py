@@ -56,6 +56,7 @@ def trip(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_worker_reads_it_and_nothing_is_disturbed(trip, name):
     value, pid = trip.items[name]
     assert pid != os.getpid()

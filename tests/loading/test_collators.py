@@ -17,6 +17,7 @@ def assert_same(ours, expected):
     torch.testing.assert_close(ours, expected, rtol=0, atol=0, check_stride=True, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_the_collator_gives_tangos_result_for_tensors_and_numbers():
     items = [{"t": torch.ones(2) * i, "i": i, "f": i / 2, "b": bool(i), "s": "a"} for i in range(2)]
     ours, tangos = SafeCollator()(items), ConcatTensorDictsCollator()(items)

@@ -197,6 +197,7 @@ def test_a_resumed_loader_can_be_saved_and_resumed_at_each_batch(name):
     assert got == events[1:4]
 
 
+@pytest.mark.slow
 def test_batches_that_came_out_of_order_are_not_repeated():
     def make(**options):
         dataset = toy.Calls(lambda index: time.sleep(0.5 * (index == 0)) or index, 12)

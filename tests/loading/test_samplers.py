@@ -72,6 +72,7 @@ def ragged(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_both_samplers_give_the_same_over_a_file_its_parts_and_a_users_dataset(ragged, workers):
     own = toy.Calls(lambda i: {"y": "abc"[LABELS[i]], "index": i, "tokens": [1] * LENGTHS[i]}, 60)
     parts = ConcatDataset(

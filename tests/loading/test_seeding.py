@@ -191,6 +191,7 @@ def test_set_epoch_reaches_a_dataset_under_persistent_workers():
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 def test_two_threads_get_what_each_would_get_alone():
     from concurrent.futures import ThreadPoolExecutor
 

@@ -56,6 +56,7 @@ def test_a_collator_that_differs_is_named_by_its_batch(monkeypatch):
     assert "PYTHONHASHSEED" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_step_gives_the_option_to_its_loaders():
     class Reads(SafeLoaderStep):
         CACHEABLE = False

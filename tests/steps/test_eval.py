@@ -58,6 +58,7 @@ def evaluate(folder, dataset=NUMBERS, model=None, **keys):
 
 @pytest.mark.parametrize("batch_size", [1, 7, 32, 100, 500])
 @pytest.mark.parametrize("kind", ["safeloader", "default"])
+@pytest.mark.slow
 def test_the_mean_is_over_samples(tmp_path, kind, batch_size):
     assert evaluate(tmp_path, dataloader={"type": kind, "batch_size": batch_size}) == {"loss": 50}
 
@@ -76,6 +77,7 @@ def test_the_mean_is_over_samples(tmp_path, kind, batch_size):
     ],
     ids=["workers", "time-major", "packed", "two", "dropped", "stream", "skipped", "ready"],
 )
+@pytest.mark.slow
 def test_each_batch_counts_by_the_samples_really_in_it(tmp_path, dataset, loader, keys, mean):
     metrics = evaluate(tmp_path, dataset, dataloader={"batch_size": 32, **loader}, **keys)
     assert metrics == {"loss": pytest.approx(mean)}
@@ -139,6 +141,7 @@ def inline(split, **steps):
     return StepGraph.from_params(Params(steps))["score"]
 
 
+@pytest.mark.slow
 def test_a_dataset_that_is_written_inline_is_built(tmp_path, rows_file):
     workspace = LocalWorkspace(tmp_path / "space")
     split = {"type": "tango_safeloader.HDF5Dataset", "paths": str(rows_file), "fields": ["x"]}
@@ -161,6 +164,7 @@ def slowly(index):
     return NUMBERS[index]
 
 
+@pytest.mark.slow
 def test_one_line_gives_the_share_of_time_spent_waiting(tmp_path, caplog):
     def line(name, dataset, model):
         caplog.clear()

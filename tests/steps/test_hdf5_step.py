@@ -76,6 +76,7 @@ def test_a_lambdas_id_follows_the_values_that_it_uses(rows_file):
     assert len({*ids(1), *ids(255)}) == 6
 
 
+@pytest.mark.slow
 def test_yaml_home_and_odd_paths(rows_file, tmp_path, monkeypatch):
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path))

@@ -166,6 +166,7 @@ def test_a_memory_workspace_keeps_the_file_while_it_lives():
     assert len(contents(step(outputs="twice", keep="x").result(workspace))["x"]) == 10
 
 
+@pytest.mark.slow
 def test_writing_and_joining_hold_no_rows_in_memory(tmp_path):
     rows = np.ones((16, 4096), "float32")
     tracemalloc.start()

@@ -94,6 +94,7 @@ DATA = {
 
 @pytest.mark.parametrize("how", ["moved", shutil.copy])
 @pytest.mark.parametrize("data", DATA)
+@pytest.mark.slow
 def test_it_reads_the_files_that_the_config_names(old, monkeypatch, data, how):
     def results():
         workspace = LocalWorkspace("workspace")

@@ -40,6 +40,7 @@ def tensors():
     ]
 
 
+@pytest.mark.slow
 def test_every_kind_of_tensor_arrives_as_it_was():
     (arrived,) = through_workers(lambda _: tensors(), 1)
     for got, sent in zip(arrived, tensors(), strict=True):
