@@ -20,7 +20,6 @@ from tango_safeloader.storage.mapped_file import NOT_OPEN, UNMAPPED, MappedFile
 from tango_safeloader.storage.through_h5py import FILE_HOLDERS, ThroughH5py, open_file_object
 
 GROUP, FOREIGN = "group", "foreign"
-OPENS_PLAINLY = "opens", "{}"
 _KINDS = {GROUP: GROUP, FOREIGN: FOREIGN}  # From an unpickled string to the constant itself.
 _OPEN_OBJECTS = FILE_HOLDERS | h5f.OBJ_ATTR
 _H5PY_ERRORS = (KeyError, OSError, RuntimeError, TypeError, ValueError)
@@ -38,8 +37,6 @@ class HDF5File(ThroughH5py):
 
     enabled = True
     """False leaves all reading in this process to h5py."""
-    mapped = NOT_OPEN
-    closed = was_read = False
     locks = True
     """Whether h5py would lock the file against writers."""
     by_path = True
@@ -48,10 +45,17 @@ class HDF5File(ThroughH5py):
     dataset_class: type = h5py.Dataset
     attributes_class: type = h5py.AttributeManager
     """What ``methods`` hands out for the objects in this file."""
-    _version = 0
     _fresh: h5f.FileID | None = None
     _cache: ChunkCache | None = None
-    _table_entry: open_files.Entry | None = None
+
+    def __init__(self, path: str, mapped: MappedFile = NOT_OPEN) -> None:
+        # These have no defaults in the class, which would make Python slower to read them.
+        self.path, self.mapped, self._version = path, mapped, mapped.version
+        self.closed = self.was_read = False
+        self.token = object()
+        """Stands for this opening among the map's users. ``id()`` would run every audit hook."""
+        self._kept = None
+        self._table_entry: open_files.Entry | None = None
 
     def _open(self) -> h5py.File:
         """The h5py file, which is opened if need be and then kept."""
@@ -184,7 +188,7 @@ class HDF5File(ThroughH5py):
 
     def opens_with(self, options: Any) -> bool:
         """Raise h5py's error unless some process has opened this version with these options."""
-        return self.remember(("opens", repr(options)), lambda: bool(self.real().id))
+        return self.remember(opening_key(options), lambda: bool(self.real().id))
 
     def ask(self, question: Callable[..., Any], name: str, *args: Any) -> Any:
         """The answer to one of the ``questions`` about an object."""
@@ -270,7 +274,7 @@ class HDF5File(ThroughH5py):
             self._drop()
         self.mapped = mapped
         try:
-            usable = mapped is UNMAPPED or mapped.enter(id(self), self.locks)
+            usable = mapped is UNMAPPED or mapped.enter(self.token, self.locks)
             if not (usable and mapped.version and self._admit()):
                 self.release()
                 self.mapped = UNMAPPED
@@ -284,7 +288,12 @@ class HDF5File(ThroughH5py):
     def _leave(self) -> None:
         mapped, self.mapped = self.mapped, NOT_OPEN
         if mapped.version:
-            mapped.leave(id(self))
+            mapped.leave(self.token)
+
+
+def opening_key(options: Any) -> str:
+    """Among a file's ``answers`` if h5py opens it with these options."""
+    return f"opens with {options!r}"
 
 
 def locks_files(option: Any) -> bool:

@@ -45,7 +45,7 @@ class MappedFile:
     def __init__(self) -> None:
         self.version = 0
         """Equal in all processes, and different after any change to the file. Never 0 if mapped."""
-        self.trusted_until = 0.0
+        self.trusted_until = self._trusted_for = 0.0
         self.entries: dict[str, Any] = {}
         """What is at each full name: see ``HDF5File.entry``."""
         self.answers: dict[Any, Any] = {}
@@ -56,7 +56,7 @@ class MappedFile:
         """See ``HDF5File.current``."""
         self._descriptor = -1
         self._inode, self._status = (0, 0), (0, 0, 0)
-        self._users: set[int] = set()
+        self._users: set[object] = set()
         self._locked, self._no_writer_until = False, 0.0
         self._table_entry: open_files.Entry | None = None
 
@@ -69,14 +69,9 @@ class MappedFile:
             return False
         if (found.st_size, found.st_mtime_ns, found.st_ctime_ns) != self._status:
             return False
-        self._trust(now)
+        self._trusted_for = min((perf_counter() - now) * _TRUSTED_LOOKS, _MAX_TRUSTED_SECONDS)
+        self.trusted_until = now + self._trusted_for
         return True
-
-    def _trust(self, start: float) -> None:
-        seconds = (perf_counter() - start) * _TRUSTED_LOOKS
-        self.trusted_until = start + (
-            seconds if seconds < _MAX_TRUSTED_SECONDS else _MAX_TRUSTED_SECONDS
-        )
 
     def is_at(self, path: str | int) -> bool:
         try:
@@ -85,14 +80,14 @@ class MappedFile:
             return False
         return (found.st_dev, found.st_ino) == self._inode and _status(found) == self._status
 
-    def enter(self, user: int, lock: bool) -> bool:
-        """Count a user. False if it wants the lock that HDF5 would take, and a writer has that.
+    def enter(self, user: object, lock: bool) -> bool:
+        """Count a user, after ``find``. False if it wants HDF5's lock, and a writer has that.
 
         A file that is opened for each item is locked only now and then. It was free of writers a
         moment ago, and one that stays open is locked at its next check.
         """
         self._users.add(user)
-        return not lock or perf_counter() < self._no_writer_until or self.lock()
+        return self.trusted_until < self._no_writer_until or not lock or self.lock()
 
     def lock(self) -> bool:
         if self._locked or sys.platform == "win32":
@@ -108,7 +103,7 @@ class MappedFile:
         self._no_writer_until = perf_counter() + _WRITER_OPENS_SECONDS
         return True
 
-    def leave(self, user: int) -> None:
+    def leave(self, user: object) -> None:
         self._users.discard(user)
         if self._users:
             return
@@ -174,7 +169,7 @@ class _Unmapped(MappedFile):
 NOT_OPEN, UNMAPPED = MappedFile(), _Unmapped()
 
 
-def find(path: str, *, wait: bool) -> MappedFile:
+def find(path: str, wait: bool) -> MappedFile:
     """The file as it is now, or ``UNMAPPED``. For a file that was seen before, it costs a stat.
 
     File times advance in ticks, so a second change within one tick would go unseen. A file that
@@ -187,7 +182,7 @@ def find(path: str, *, wait: bool) -> MappedFile:
         return UNMAPPED
     if (known := _by_inode.get((status.st_dev, status.st_ino))) is not None:
         if known._status == (status.st_size, status.st_mtime_ns, status.st_ctime_ns):
-            known._trust(now)
+            known.trusted_until = now + known._trusted_for
             return known
         known.release()
     if not stat.S_ISREG(status.st_mode):

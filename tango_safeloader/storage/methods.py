@@ -31,8 +31,8 @@ def get_member(stock: Method, set_place: Method | None = None) -> Method:
         place = self._stored
         if place is None or not (text := name if type(name) is str else _as_text(name)):
             return stock(self, name)
-        file = place[0]
-        path = text if text[0] == "/" else f"{place[1]}/{text}"
+        file, group, _, _ = place
+        path = text if text[0] == "/" else f"{group}/{text}"
         # Whatever is done with the member checks that the file has not changed.
         if (entry := file.mapped.entries.get(path)) is None:
             entry = file.look_up(path)
@@ -53,14 +53,11 @@ def get_values(stock: Method) -> Method:
         place = self._stored
         if place is None or new_dtype is not None:
             return stock(self, args) if new_dtype is None else stock(self, args, new_dtype)
-        file = place[0]
+        file, name, _, _ = place
         if perf_counter() > (mapped := file.mapped).trusted_until:
             mapped = file.check()
-        if mapped is UNMAPPED:
-            return stock(self, args)
-        file.was_read = True
         # Datasets call this for every item, so the commonest reads take no further call.
-        if type(view := mapped.entries.get(place[1])) is ndarray:
+        if type(view := mapped.entries.get(name)) is ndarray:
             kind = type(args)
             if (
                 kind is int
@@ -69,11 +66,14 @@ def get_values(stock: Method) -> Method:
                 or kind is int64
             ):
                 try:
-                    value = view[args]
+                    file.was_read, value = True, view[args]
                     return value.copy() if type(value) is ndarray else value
                 except arrays.NUMPY_ERRORS:
                     pass
-        return arrays.read(file, place[1], args)
+        elif mapped is UNMAPPED:
+            return stock(self, args)
+        file.was_read = True
+        return arrays.read(file, name, args)
 
     return __getitem__
 

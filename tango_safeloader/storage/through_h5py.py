@@ -33,7 +33,7 @@ class _KeptDataset:
 
 class ThroughH5py:
     path: str
-    _kept: dict[str, _KeptDataset] | None = None
+    _kept: dict[str, _KeptDataset] | None
 
     def _root_of(self, name: str) -> h5f.FileID:
         """The opening of the file through which to read that dataset."""

@@ -5,6 +5,8 @@ import io
 import os
 import weakref
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -13,13 +15,15 @@ from h5py import h5f, h5i, h5o
 
 from tango_safeloader.storage import mapped_file, open_files
 from tango_safeloader.storage.errors import HandleError
-from tango_safeloader.storage.hdf5_file import FOREIGN, OPENS_PLAINLY, HDF5File, locks_files
+from tango_safeloader.storage.hdf5_file import FOREIGN, HDF5File, locks_files, opening_key
 from tango_safeloader.storage.mapped_file import UNMAPPED
 from tango_safeloader.storage.methods import Place
 from tango_safeloader.storage.sources import path_of_file
 from tango_safeloader.storage.through_h5py import FILE_HOLDERS
 
 _FSSPEC_LOCAL_FILE = "fsspec.implementations.local", "LocalFileOpener"
+_NAME_TYPES = frozenset([type(Path()), np.str_])
+_OPENS_PLAINLY = opening_key({})
 _WRITES = h5f.ACC_RDWR | h5f.ACC_SWMR_WRITE
 
 
@@ -31,7 +35,7 @@ class UserFile(HDF5File):
     may_have_writers = False
     """Whether this process has opened any file for writing."""
     name: Any
-    options: dict[str, Any] = {}
+    options: dict[str, Any]
     _real: h5py.File | None = None
     _handed_out = False
 
@@ -41,17 +45,6 @@ class UserFile(HDF5File):
         real = object.__new__(h5py.File)
         UserFile.stock_init(real, name, "r")
         return real
-
-    def start(self, mapped: mapped_file.MappedFile) -> bool:
-        """False if the file has a writer, or if h5py refuses it."""
-        self.mapped, self._version = mapped, mapped.version
-        if mapped.enter(id(self), self.locks):
-            if not self.options and OPENS_PLAINLY in mapped.answers:
-                return True
-            with suppress(Exception):
-                return self._admit()
-        self.close()
-        return False
 
     def identifier(self) -> h5f.FileID:
         """For the user's objects. The file then stays open until it is closed, as in h5py."""
@@ -66,14 +59,14 @@ class UserFile(HDF5File):
 
     def close(self) -> None:
         mapped, self.mapped, self.closed = self.mapped, UNMAPPED, True
-        self._table_entry = None
         if self._kept:
             self.drop_datasets()
         if (real := self._real) is not None:
             self._real = self._fresh = None
             real.close()
+        self._table_entry = None
         if mapped.version:
-            mapped.leave(id(self))
+            mapped.leave(self.token)
 
     def _open(self) -> h5py.File:
         if (real := self._real) is None:
@@ -110,7 +103,8 @@ class InheritedFile(UserFile):
     locks = False  # HDF5 holds the lock.
 
     def __init__(self, real: h5py.File) -> None:
-        self.path, self._real = path_of_file(real), real
+        super().__init__(path_of_file(real))
+        self._real, self.options = real, {}
 
     def _drop(self) -> None:
         pass
@@ -126,38 +120,52 @@ class InheritedFile(UserFile):
 
 def open_later(name: Any, options: dict[str, Any]) -> UserFile | None:
     """``None`` unless ``h5py.File(name, "r", **options)`` would succeed, and is of a usual kind."""
-    file = UserFile()
-    if options:
-        if options.get("driver") not in (None, "sec2"):
-            return None
-        file.options, file.locks = options, locks_files(options.get("locking"))
-    descriptor = None
-    if type(name) is not str:
-        if type(name) is np.str_:
-            name = str(name)
-        elif isinstance(name, os.PathLike) and not hasattr(name, "read"):
-            name = os.fspath(name)
+    if options and options.get("driver") not in (None, "sec2"):
+        return None
+    raw = None
+    if type(name) is str:
+        text = name
+    elif type(name) in _NAME_TYPES:
+        text = name = str(name)
+    else:
+        if isinstance(name, os.PathLike) and not hasattr(name, "read"):
+            text = name = os.fspath(name)
         elif raw := _plain_file(name):
-            file.name, name, descriptor = name, raw.name, raw.fileno()
-            file.by_path = file.locks = False
-        if type(name) is not str:
+            text = raw.name
+        else:
             return None
-    if descriptor is None:
-        file.name = name
-    if not file.locks and UserFile.may_have_writers:  # No lock would tell of such a writer.
+        if type(text) is not str:
+            return None
+    if (mapped := mapped_file.find(text, False)) is UNMAPPED:
         return None
-    file.path = name if name[:1] == "/" else _absolute(name)
-    mapped = mapped_file.find(file.path, wait=False)
-    if mapped is UNMAPPED or (descriptor is not None and not mapped.is_at(descriptor)):
-        return None
-    return file if file.start(mapped) else None
+    file = UserFile(text if text[0] == "/" else _absolute(text), mapped)
+    file.name, file.options = name, options
+    if "locking" in options:
+        file.locks = locks_files(options["locking"])
+    if raw is not None:
+        file.by_path = file.locks = False
+    if (
+        mapped.enter(file.token, locks := file.locks)
+        and (locks or not UserFile.may_have_writers)  # No lock would tell of such a writer.
+        and (raw is None or mapped.is_at(raw.fileno()))
+    ):
+        if (opening_key(options) if options else _OPENS_PLAINLY) in mapped.answers:
+            return file
+        with suppress(Exception):
+            if file.opens_with(options):
+                return file
+    file.close()
+    return None
 
 
 def _absolute(name: str) -> str:
     try:
-        return os.path.join(os.getcwd(), name)  # Not normalized, as "link/.." is not ".".
+        return _join(os.getcwd(), name)  # Not normalized, as "link/.." is not ".".
     except OSError:
         return name
+
+
+_join = lru_cache(maxsize=256)(os.path.join)
 
 
 def _plain_file(source: Any) -> io.FileIO | None:

@@ -40,7 +40,8 @@ class ProxyFile(HDF5File):
 
     def __init__(self, slot: Slot) -> None:
         self._slot, recipe = slot, slot.recipe
-        self.path = recipe.files[0].path if recipe.files else location(recipe) or "a file in memory"
+        path = recipe.files[0].path if recipe.files else location(recipe) or "a file in memory"
+        super().__init__(path)
         self.locks = locks_files(recipe.options.get("locking"))
         self.group_class, self.dataset_class = proxy_type(h5py.Group), proxy_type(h5py.Dataset)
 
