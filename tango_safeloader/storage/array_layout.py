@@ -15,6 +15,9 @@ GIANT_CHUNK_BYTES = 1 << 30
 """Chunks of this size are left to h5py."""
 _MAX_KNOWN = 256
 
+_known: "dict[Any, ArrayLayout]" = {}
+"""Recent layouts. Working one out is slow, and so is adding a new object to the catalog."""
+
 
 class ArrayLayout(NamedTuple):
     shape: tuple[int, ...]
@@ -54,12 +57,12 @@ def describe(dataset: h5d.DatasetID, file: MappedFile) -> tuple[ArrayLayout, int
     space = dataset.get_space()
     if (shape := space.shape) is None:
         return None
-    stored, known = dataset.get_type(), file.answers.setdefault("layouts", {})
-    if (contiguous := known.get(key := (stored.encode(), shape))) is None:
-        if len(known) >= _MAX_KNOWN:
-            known.clear()
-        like = known.get(key[0]) or ArrayLayout(shape, stored.dtype, plain=_is_plain(stored))
-        contiguous = known[key] = known[key[0]] = like._replace(shape=shape)
+    stored = dataset.get_type()
+    if (contiguous := _known.get(key := (file.type_names, stored.encode(), shape))) is None:
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        like = _known.get(key[:2]) or ArrayLayout(shape, stored.dtype, plain=_is_plain(stored))
+        contiguous = _known[key] = _known[key[:2]] = like._replace(shape=shape)
     dtype, plain = contiguous.dtype, contiguous.plain
     size = math.prod(shape) * dtype.itemsize
     # After a user block, HDF5 gives an offset just below the superblock's where it has none.
@@ -75,7 +78,10 @@ def describe(dataset: h5d.DatasetID, file: MappedFile) -> tuple[ArrayLayout, int
     widens = space.get_simple_extent_dims(True)[1:] != shape[1:]
     chunks, filters = properties.get_chunk(), filters_of(properties)
     plain = plain and size > 0 and math.prod(chunks) * dtype.itemsize < GIANT_CHUNK_BYTES
-    return ArrayLayout(shape, dtype, chunks, filters, plain, widens), 0
+    chunked = ArrayLayout(shape, dtype, chunks, filters, plain, widens)
+    if len(_known) < _MAX_KNOWN:
+        chunked = _known.setdefault((key, chunks, filters, widens), chunked)
+    return chunked, 0
 
 
 def filters_of(properties: Any) -> tuple[Filter, ...]:

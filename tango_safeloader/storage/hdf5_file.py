@@ -26,6 +26,7 @@ _H5PY_ERRORS = (KeyError, OSError, RuntimeError, TypeError, ValueError)
 _UNKNOWN = object()
 _CHUNKED_WEIGHT = 6  # A ChunkedArray takes as much memory as this many views.
 _COUNTED_TOGETHER = 64
+_MANY_NAMES = 256
 
 
 class Records(np.ndarray):
@@ -252,6 +253,9 @@ class HDF5File(ThroughH5py):
 
     def _learn(self, mapped: MappedFile, name: str) -> tuple[Any, int]:
         root = self.current()
+        mapped.names_learnt += 1
+        if mapped_file.keep_when_closed and not mapped.names_learnt % _MANY_NAMES:
+            _stop_metadata_growth(root)
         found: Any = FOREIGN if name else GROUP
         offset = 0
         with suppress(*_H5PY_ERRORS):  # Whoever then asks h5py gets its error.
@@ -314,6 +318,16 @@ def _open_unshared(path: str) -> h5f.FileID:
         return open_file_object(open(path, "rb", buffering=0), {}).id
     except OSError as error:
         raise HandleError(f"Cannot open {path} as an HDF5 file: {error}") from None
+
+
+def _stop_metadata_growth(identifier: h5f.FileID) -> None:
+    """HDF5 answers misses by caching up to hundreds of MB, but a name is learnt only once.
+
+    It still makes room for a large entry, such as the names of a group with very many members.
+    """
+    config = identifier.get_mdc_config()
+    config.incr_mode = 0
+    identifier.set_mdc_config(config)
 
 
 def _is_alone(identifier: h5f.FileID) -> bool:

@@ -51,7 +51,9 @@ class MappedFile:
         self.answers: dict[Any, Any] = {}
         """Everything else that is known, such as lists of members and values of attributes."""
         self.memory: Any = None
-        self.size = self.superblock = 0
+        self.size = self.superblock = self.names_learnt = 0
+        self.type_names: tuple[Any, ...] = ()
+        """h5py's settings that decide which types are read as bool and as complex."""
         self.private: h5py.h5f.FileID | None = None
         """See ``HDF5File.current``."""
         self._descriptor = -1
@@ -147,8 +149,9 @@ class MappedFile:
         # From its third version, the superblock tells of a writer. A SWMR writer holds no lock.
         if len(start) < 12 or (start[8] >= 3 and start[11]):
             return False
-        config = h5py.get_config()  # It decides which types are read as bool and as complex.
-        identity = (self._inode, self._status, config.bool_names, config.complex_names)
+        config = h5py.get_config()
+        self.type_names = config.bool_names, config.complex_names
+        identity = self._inode, self._status, self.type_names
         self.version = xxhash.xxh3_64_intdigest(repr(identity).encode()) | 1
         _by_inode[self._inode] = self
         self._table_entry = open_files.files.enter(self, path)
