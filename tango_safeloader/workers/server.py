@@ -40,6 +40,7 @@ IMPORT, KEEP, FORK = b"i", b"k", b"f"
 DESCRIPTORS_AT_ONCE = 200
 
 _HANDOVER = "TANGO_SAFELOADER_HANDOVER"
+_LARGEST_REUSED_BYTES = 16 << 20
 
 inherited: list[int] = []
 """In a child: the descriptors that came with its request."""
@@ -155,6 +156,8 @@ class _Server:
 def _fill_caches() -> None:
     """Do once what every worker does first, for the imports and the checks of abstract classes."""
     np.random.seed([0])
+    # Having freed a block this large, glibc reuses batches' memory instead of mapping it anew.
+    np.empty(_LARGEST_REUSED_BYTES, np.uint8)
     torch.manual_seed(0)
     plain: list[object] = [0, 0.0, "", (), [], {}]
     for example in (*plain, np.zeros(0), np.int64(), np.float32(), torch.empty(0)):
