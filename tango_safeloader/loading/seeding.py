@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,10 +176,10 @@ at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
 
 
 def _global_streams() -> dict[str, Stream]:
-    own_bits = np.random.MT19937(0)
+    own_bits = cache(partial(np.random.MT19937, 0))  # Slow to make, and often not needed.
 
     def seed_numpy(key: int) -> None:
-        _set_numpy_bits(own_bits)
+        _set_numpy_bits(own_bits())
         np.random.seed(key & _LOW_32)
 
     return {

@@ -3,8 +3,9 @@
     header | hash tables, each larger than the last | pickled values
 
 A table's entry holds the digest of a file's version and a key, the position of a value, and a
-number. Equal values are stored once. Nothing is ever overwritten, and an entry's digest is written
-last, so readers need no lock. A catalog that is full takes no more.
+number. It lies in the first free one of a few places in each table that its digest picks. Equal
+values are stored once. Nothing is ever overwritten, and an entry's digest is written last, so
+readers need no lock. A catalog that is full takes no more.
 """
 
 import pickle
@@ -23,10 +24,12 @@ _BUDGET_SHARE = 0.25
 _HEADER = struct.Struct("qq")  # The bytes of values in use, and whether the catalog is full.
 _PAYLOAD = struct.Struct("qq")
 _DIGEST_BYTES = 16
-_ENTRY_BYTES = _DIGEST_BYTES + _PAYLOAD.size
-_BUCKET_BYTES = 8 * _ENTRY_BYTES
-_LAST_PAYLOAD = _BUCKET_BYTES - _PAYLOAD.size
-_FIRST_BUCKETS = 6000  # Few, so that a small catalog touches few pages.
+_ENTRY = struct.Struct(f"{_DIGEST_BYTES}sqq")
+_ENTRY_BYTES = _ENTRY.size
+_PLACES = 4
+_LAST_PLACES = 32  # In the last table, since the catalog is full once they are all taken.
+_FIRST_ENTRIES = 48_000  # Few, so that a small catalog touches few pages.
+_TABLES_START = 64
 _TABLE_GROWTH = 7
 _LARGEST_VALUE_SHARE = 0.25
 _MAX_KEPT = 4096
@@ -38,12 +41,13 @@ _VALUES = 0
 class Catalog:
     def __init__(self, arena: arenas.Arena) -> None:
         self.arena = arena
-        self._tables: list[tuple[int, int]] = []
-        """The offset of each table, and its number of buckets."""
-        start, size = _BUCKET_BYTES, _FIRST_BUCKETS * _BUCKET_BYTES
-        while start + size <= arena.size // 2:
-            self._tables.append((start, size // _BUCKET_BYTES))
-            start, size = start + size, size * _TABLE_GROWTH
+        self._tables: list[tuple[int, int, int]] = []
+        """The offset of each table, its number of first places, and the places that are tried."""
+        start, count = _TABLES_START, _FIRST_ENTRIES
+        while (end := start + (count + _LAST_PLACES) * _ENTRY_BYTES) <= arena.size // 2:
+            is_last = end + (count * _TABLE_GROWTH + _LAST_PLACES) * _ENTRY_BYTES > arena.size // 2
+            self._tables.append((start, count, _LAST_PLACES if is_last else _PLACES))
+            start, count = end, count * _TABLE_GROWTH
         self._values_start = start
         self._loaded: dict[int, Any] = {}
         """Small values by position, so that one which many keys have is unpickled once."""
@@ -66,13 +70,12 @@ class Catalog:
         if (memory := self._memory) is None:
             return None
         digest = xxh3_128_digest(key.encode(), version)
-        start = _BUCKET_BYTES + crc32(digest) % _FIRST_BUCKETS * _BUCKET_BYTES
-        at = memory.find(digest, start, start + _BUCKET_BYTES)  # Most are in the first table.
-        if at < 0 and (at := self._search(digest)) <= 0:
-            return None
-        position, number = _PAYLOAD.unpack_from(memory, at + _DIGEST_BYTES)
+        at = _TABLES_START + crc32(digest) % _FIRST_ENTRIES * _ENTRY_BYTES
+        found, position, number = _ENTRY.unpack_from(memory, at)
+        if found != digest:  # Most are in their very first place.
+            _, position, number = self._search(digest)
         if (value := self._loaded.get(position)) is None:
-            if not position:  # On some CPUs, the digest may come into view first.
+            if not position:
                 return None
             size = int.from_bytes(memory[position - 8 : position], "little")
             value = pickle.loads(memory[position : position + size])
@@ -100,32 +103,29 @@ class Catalog:
             finally:
                 arena.unlock(0)
 
-    def _search(self, digest: bytes) -> int:
-        """The offset of the digest's entry; else, negated, that of a bucket with room; else 0."""
+    def _search(self, digest: bytes) -> tuple[int, int, int]:
+        """The offset and payload of the digest's entry. Else zeros, but for a free place if any."""
         memory, code = self._memory, crc32(digest)
-        for start, buckets in self._tables:
-            start += code % buckets * _BUCKET_BYTES
-            if (at := memory.find(digest, start, start + _BUCKET_BYTES)) >= 0:
-                return at
-            if not _PAYLOAD.unpack_from(memory, start + _LAST_PAYLOAD)[0]:
-                return -start
-        return 0
+        for start, count, places in self._tables:
+            start += code % count * _ENTRY_BYTES
+            for at in range(start, start + places * _ENTRY_BYTES, _ENTRY_BYTES):
+                found, position, number = _ENTRY.unpack_from(memory, at)
+                if found == digest or not position:
+                    return at, position, number
+        return 0, 0, 0
 
     def _enter(self, digest: bytes, position: int, number: int) -> bool:
-        if (at := -self._search(digest)) <= 0:
-            return at < 0
-        memory = self._memory
-        while _PAYLOAD.unpack_from(memory, at + _DIGEST_BYTES)[0]:
-            at += _ENTRY_BYTES
-        _PAYLOAD.pack_into(memory, at + _DIGEST_BYTES, position, number)
-        memory[at : at + _DIGEST_BYTES] = digest
-        return True
+        at, present, _ = self._search(digest)
+        if at and not present:
+            _PAYLOAD.pack_into(self._memory, at + _DIGEST_BYTES, position, number)
+            self._memory[at : at + _DIGEST_BYTES] = digest
+        return bool(at)
 
     def _store(self, data: bytes) -> int:
         """The position of a pickled value, or 0 if there is no room for it."""
         memory, digest = self._memory, xxh3_128_digest(data, _VALUES)
-        if (at := self._search(digest)) > 0:
-            return _PAYLOAD.unpack_from(memory, at + _DIGEST_BYTES)[0]
+        if position := self._search(digest)[1]:
+            return position
         used = _HEADER.unpack_from(memory)[0]
         position = self._values_start + used + 8
         if position + len(data) > self.arena.size:

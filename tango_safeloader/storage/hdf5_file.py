@@ -10,6 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5o
+from numpy import ndarray
 
 from tango_safeloader.storage import catalog, mapped_file, open_files, questions
 from tango_safeloader.storage.array_layout import ArrayLayout, describe
@@ -29,7 +30,7 @@ _COUNTED_TOGETHER = 64
 _MANY_NAMES = 256
 
 
-class Records(np.ndarray):
+class Records(ndarray):
     """The map of a compound dataset. Unlike numbers, one of its elements is a view."""
 
 
@@ -153,24 +154,26 @@ class HDF5File(ThroughH5py):
     def look_up(self, name: str) -> Any:
         """``entry``, for a name that this process does not know."""
         mapped = self.mapped
-        if mapped is UNMAPPED or not self.enabled:
+        if mapped is UNMAPPED or not HDF5File.enabled:
             return FOREIGN
         if (memory := mapped.memory) is None:  # It is not open, or has been let go of.
             return self.entry(name)
-        found = catalog.current().find(mapped.version, name)
-        if found is None and self.check() is not mapped:
-            return self.entry(name)
-        entry, offset = found or self._learn(mapped, name)
+        if (found := catalog.current().find(mapped.version, name)) is None:
+            if self.check() is not mapped:
+                return self.entry(name)
+            found = self._learn(mapped, name)
+        entry, offset = found
         if offset:
-            dtype = entry[1]
-            entry = (np.ndarray if dtype.kind != "V" else Records)(entry[0], dtype, memory, offset)
+            dtype = entry.dtype
+            entry = (ndarray if dtype.kind != "V" else Records)(entry.shape, dtype, memory, offset)
         elif type(entry) is str:
             entry = _KINDS[entry]
         elif entry.plain:
             entry = ChunkedArray(name, entry, mapped)
             mapped_file.make_room(_CHUNKED_WEIGHT)
-        mapped.entries[name] = entry
-        if not len(mapped.entries) % _COUNTED_TOGETHER:
+        entries = mapped.entries
+        entries[name] = entry
+        if not len(entries) % _COUNTED_TOGETHER:
             mapped_file.make_room(_COUNTED_TOGETHER)
         return entry
 
@@ -207,7 +210,7 @@ class HDF5File(ThroughH5py):
     def layout(self, name: str) -> ArrayLayout | None:
         """``None`` if there is no dataset of that name."""
         entry = self.entry(name)
-        if isinstance(entry, np.ndarray):
+        if isinstance(entry, ndarray):
             return ArrayLayout(entry.shape, entry.dtype, plain=True, offset=self.offset(name))
         if entry is FOREIGN:
             return self.layout_by_h5py(name)
@@ -215,14 +218,14 @@ class HDF5File(ThroughH5py):
 
     def offset(self, name: str) -> int | None:
         """Where a dataset's values are in ``memory()``, if they are plain and contiguous."""
-        if not isinstance(entry := self.entry(name), np.ndarray):
+        if not isinstance(entry := self.entry(name), ndarray):
             return None
-        return _address(entry) - _address(np.ndarray(1, np.uint8, entry.base))
+        return _address(entry) - _address(ndarray(1, np.uint8, entry.base))
 
-    def memory(self) -> np.ndarray | None:
+    def memory(self) -> ndarray | None:
         """The whole file as read-only bytes, to be copied from at once."""
         memory = self.check().memory if self.enabled else None
-        return None if memory is None else np.ndarray(len(memory), np.uint8, memory)
+        return None if memory is None else ndarray(len(memory), np.uint8, memory)
 
     def derived(self, key: Any, make: Callable[[], Any]) -> Any:
         """A value that is kept only as long as the map, so it may hold views of that."""
@@ -334,5 +337,5 @@ def _is_alone(identifier: h5f.FileID) -> bool:
     return bool(h5f.get_obj_count(identifier, _OPEN_OBJECTS) == 1)
 
 
-def _address(array: np.ndarray) -> int:
+def _address(array: ndarray) -> int:
     return array.__array_interface__["data"][0]
