@@ -146,7 +146,7 @@ def _stack_numpy(values: list[Any], may_borrow: bool) -> Any:
             stacked = np.array(values)
         except ValueError:
             return values
-        if may_borrow and stacked.dtype is first.dtype and stacked.size:
+        if may_borrow and stacked.size:
             with suppress(TypeError, ValueError):  # A type or byte order that torch lacks.
                 return torch.from_numpy(stacked)
         return _as_tensor(stacked, stacked.shape, stacked.dtype, values)

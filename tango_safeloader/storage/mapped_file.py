@@ -59,7 +59,8 @@ class MappedFile:
         self._descriptor = -1
         self._inode, self._status = (0, 0), (0, 0, 0)
         self._users: set[object] = set()
-        self._locked, self._no_writer_until = False, 0.0
+        self._locked = False
+        self._no_writer_until = 0.0  # Compared with trusted_until, which spares reading the clock.
         self._table_entry: open_files.Entry | None = None
 
     def unchanged(self) -> bool:
@@ -102,7 +103,7 @@ class MappedFile:
                 return False
             except OSError:  # The file system has no locks.
                 pass
-        self._no_writer_until = perf_counter() + _WRITER_OPENS_SECONDS
+        self._no_writer_until = perf_counter() + _WRITER_OPENS_SECONDS + self._trusted_for
         return True
 
     def leave(self, user: object) -> None:
