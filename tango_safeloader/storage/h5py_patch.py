@@ -16,7 +16,7 @@ import h5py
 from h5py import h5o
 
 from tango_safeloader.patches import Patch
-from tango_safeloader.storage import mapped_file, methods, user_files
+from tango_safeloader.storage import mapped_file, methods, unshared, user_files
 from tango_safeloader.storage.errors import name_file
 from tango_safeloader.storage.hdf5_file import locks_files
 from tango_safeloader.storage.methods import Method
@@ -54,7 +54,8 @@ def install() -> None:
         h5py.Dataset: {
             **{name: _OnFirstUse(partial(_private_part, name)) for name in _private_parts()},
             "__getitem__": _read,
-            "__array__": methods.as_array,
+            "__array__": lambda stock: methods.as_array(_on_kept_dataset(stock)),
+            "read_direct": _on_kept_dataset,
             "refresh": methods.refresh,
             **methods.DATASET_FACTS,
             **{name: partial(_outlasting_close, name) for name in _CACHED_BY_H5PY},
@@ -146,15 +147,16 @@ def _open(stock: Method) -> Method:
         if own := self.__dict__:  # A subclass may open the same object again.
             own.pop("_id", None)
             own.pop("_stored", None)
-        if mode == "r":
-            if not args and (file := user_files.open_later(name, options)):
-                own["_stored"] = file, "", None, None
-                return
-        elif mapped_file.in_use(name):
+        if mode == "r" and not args and (file := user_files.open_later(name, options)):
+            own["_stored"] = file, "", None, None
+            return
+        if unshared.DRIVER in (options.get("driver"), *args[:1]):
+            mapped_file.known_as(name).unshared = None  # HDF5 would take the two for one file.
+        if mode != "r" and mapped_file.in_use(name):
             # HDF5 refuses to write to a file that it is reading, but only if it knows of that.
             with UserFile.reading(name):
                 return stock(self, name, mode, *args, **options)
-        elif not isinstance(name, io.BytesIO):
+        if mode != "r" and not isinstance(name, io.BytesIO):
             UserFile.may_have_writers = True
         try:
             stock(self, name, mode, *args, **options)
@@ -214,9 +216,21 @@ def _read(stock: Method) -> Method:
     def by_h5py(self: Any, *args: Any) -> Any:
         if self._stored is not None and self._stored[0].closed:
             _identifier(self)  # First, as h5py's error depends on what the object remembers.
-        return stock(self, *args)
+        return on_kept_dataset(self, *args)
 
+    on_kept_dataset = _on_kept_dataset(stock)
     return methods.get_values(by_h5py)
+
+
+def _on_kept_dataset(stock: Method) -> Method:
+    """For h5py's ways of reading. Opening a dataset of one's own costs more than most reads."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (place := self._stored) is not None and type(place[0].entry(place[1])) is not str:
+            self = place[0].dataset(place[1])
+        return stock(self, *args, **kwargs)
+
+    return method
 
 
 def _outlasting_close(name: str, stock: Method) -> Method:

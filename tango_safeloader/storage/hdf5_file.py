@@ -16,13 +16,13 @@ from tango_safeloader.storage import catalog, mapped_file, open_files, questions
 from tango_safeloader.storage.array_layout import ArrayLayout, describe
 from tango_safeloader.storage.cache import ChunkCache, cache_for
 from tango_safeloader.storage.chunked import ChunkedArray
-from tango_safeloader.storage.errors import HandleError, name_file
+from tango_safeloader.storage.errors import name_file
 from tango_safeloader.storage.mapped_file import NOT_OPEN, UNMAPPED, MappedFile
-from tango_safeloader.storage.through_h5py import FILE_HOLDERS, ThroughH5py, open_file_object
+from tango_safeloader.storage.through_h5py import ThroughH5py
+from tango_safeloader.storage.unshared import UnsharedOpening, is_alone, stop_metadata_growth
 
 GROUP, FOREIGN = "group", "foreign"
 _KINDS = {GROUP: GROUP, FOREIGN: FOREIGN}  # From an unpickled string to the constant itself.
-_OPEN_OBJECTS = FILE_HOLDERS | h5f.OBJ_ATTR
 _H5PY_ERRORS = (KeyError, OSError, RuntimeError, TypeError, ValueError)
 _UNKNOWN = object()
 _CHUNKED_WEIGHT = 6  # A ChunkedArray takes as much memory as this many views.
@@ -94,31 +94,33 @@ class HDF5File(ThroughH5py):
             mapped = self.check()
         if mapped.version and self.by_path and not self._is_open():
             identifier = self._open().id
-            if _is_alone(identifier) and mapped.is_at(self.path):
+            if is_alone(identifier) and mapped.is_at(self.path):
                 self._fresh = identifier
         return self._open()
 
     def current(self) -> h5f.FileID:
-        """The file, opened so that HDF5 sees the very version that is mapped.
+        """The file, opened so that HDF5 sees the very version that is mapped."""
+        opening = self._unshared()
+        return self._open().id if opening is None else opening.identifier
 
-        HDF5 lets all openings of a file with one driver share what it has read, however long ago.
-        So if the file was open already, it is opened once more with another driver.
-        """
+    def _unshared(self) -> UnsharedOpening | None:
+        """``None`` if h5py's own opening will do, as it does unless the file was open already."""
         mapped = self.mapped
         if mapped is UNMAPPED:
-            return self._open().id
-        if self._fresh is None and self.by_path and not self._is_open():
-            self.real()
-        if (identifier := self._fresh) is not None and identifier.valid:
-            return identifier
-        self._count_as_open()  # The datasets that it keeps will hold that opening.
-        if (identifier := mapped.private) is None:
-            identifier = _open_unshared(self.path)
-            if not mapped.is_at(self.path):
-                mapped.release()
-                raise HandleError(f"{self.path} was changed or replaced while it was being read.")
-            mapped.private = identifier
-        return identifier
+            return None
+        is_brief = False
+        if self._fresh is None and not (is_brief := self._is_brief()):
+            if self.by_path and not self._is_open():
+                self.real()
+        if self._fresh is not None and self._fresh.valid:
+            return None
+        if (opening := mapped.unshared) is None:
+            opening = mapped.unshared = UnsharedOpening(mapped, self.path, is_brief)
+        return opening
+
+    def _is_brief(self) -> bool:
+        """Whether this seems to be one of many short openings, which had better share HDF5's."""
+        return False
 
     def _count_as_open(self) -> None:
         """Have the table of open files call ``release`` when it lets go of this file."""
@@ -252,13 +254,19 @@ class HDF5File(ThroughH5py):
         return self.real()[name].attrs[key] if answer is None else questions.own_copy(answer)
 
     def _root_of(self, name: str) -> h5f.FileID:
-        return self.real().id if self.entry(name) is FOREIGN else self.current()
+        return self.real().id if self.entry(name) is FOREIGN else self._open().id
+
+    def _dataset_if_any(self, name: str) -> h5py.Dataset | None:
+        is_elsewhere = not (self._kept and name in self._kept) and self.entry(name) is not FOREIGN
+        opening = self._unshared() if is_elsewhere else None
+        return opening._dataset_if_any(name) if opening else super()._dataset_if_any(name)
 
     def _learn(self, mapped: MappedFile, name: str) -> tuple[Any, int]:
-        root = self.current()
+        opening = self._unshared()
+        root = self._open().id if opening is None else opening.identifier
         mapped.names_learnt += 1
         if mapped_file.keep_when_closed and not mapped.names_learnt % _MANY_NAMES:
-            _stop_metadata_growth(root)
+            stop_metadata_growth(root)
         found: Any = FOREIGN if name else GROUP
         offset = 0
         with suppress(*_H5PY_ERRORS):  # Whoever then asks h5py gets its error.
@@ -269,7 +277,7 @@ class HDF5File(ThroughH5py):
             elif own and type(member) is h5d.DatasetID:
                 found, offset = describe(member, mapped) or (FOREIGN, 0)
                 if found is not FOREIGN and not offset:  # Its first read will need HDF5.
-                    self.keep(name, member)
+                    (opening or self).keep(name, member)
         catalog.current().add(mapped.version, name, found, offset)
         return found, offset
 
@@ -309,32 +317,6 @@ def locks_files(option: Any) -> bool:
     if setting in ("FALSE", "0", "TRUE", "1", "BEST_EFFORT"):
         return setting not in ("FALSE", "0")
     return option not in (False, "false")
-
-
-def _open_unshared(path: str) -> h5f.FileID:
-    """An opening that shares nothing with any other in this process."""
-    with suppress(OSError):
-        identifier = h5py.File(path, "r", driver="stdio", locking=False).id
-        if _is_alone(identifier):
-            return identifier
-    try:  # Slower, but HDF5 never takes two file objects for one file.
-        return open_file_object(open(path, "rb", buffering=0), {}).id
-    except OSError as error:
-        raise HandleError(f"Cannot open {path} as an HDF5 file: {error}") from None
-
-
-def _stop_metadata_growth(identifier: h5f.FileID) -> None:
-    """HDF5 answers misses by caching up to hundreds of MB, but a name is learnt only once.
-
-    It still makes room for a large entry, such as the names of a group with very many members.
-    """
-    config = identifier.get_mdc_config()
-    config.incr_mode = 0
-    identifier.set_mdc_config(config)
-
-
-def _is_alone(identifier: h5f.FileID) -> bool:
-    return bool(h5f.get_obj_count(identifier, _OPEN_OBJECTS) == 1)
 
 
 def _address(array: ndarray) -> int:

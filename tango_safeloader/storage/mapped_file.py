@@ -54,8 +54,9 @@ class MappedFile:
         self.size = self.superblock = self.names_learnt = 0
         self.type_names: tuple[Any, ...] = ()
         """h5py's settings that decide which types are read as bool and as complex."""
-        self.private: h5py.h5f.FileID | None = None
-        """See ``HDF5File.current``."""
+        self.unshared: Any = None
+        """Its ``UnsharedOpening``, if it has one."""
+        self.was_closed_in_hdf5 = False
         self._descriptor = -1
         self._inode, self._status = (0, 0), (0, 0, 0)
         self._users: set[object] = set()
@@ -113,7 +114,8 @@ class MappedFile:
         if self._locked:
             with _lock:
                 self._unlock()
-        self.private = None
+        if self.unshared is not None and not self.unshared.outlasts_users:
+            self.unshared, self.was_closed_in_hdf5 = None, True
         if not keep_when_closed:
             self.release()
 
@@ -128,7 +130,7 @@ class MappedFile:
             if _by_inode.get(self._inode) is self:
                 del _by_inode[self._inode]
         self.entries, self.answers = {}, {}
-        self.private = self._table_entry = None
+        self.unshared = self._table_entry = None
         self.memory = None
 
     def _unlock(self) -> None:
@@ -206,11 +208,16 @@ def find(path: str, wait: bool) -> MappedFile:
 
 def in_use(path: Any) -> bool:
     """Whether something in this process is reading the file, perhaps unknown to HDF5."""
+    return bool(known_as(path)._users)
+
+
+def known_as(path: Any) -> MappedFile:
+    """The file as it was last seen, or ``NOT_OPEN``."""
     try:
         status = os.stat(path)
     except (OSError, TypeError, ValueError):
-        return False
-    return bool(_by_inode.get((status.st_dev, status.st_ino), NOT_OPEN)._users)
+        return NOT_OPEN
+    return _by_inode.get((status.st_dev, status.st_ino), NOT_OPEN)
 
 
 def make_room(count: int = 1) -> None:

@@ -13,6 +13,7 @@ from tango_safeloader.machine import descriptor_limit
 from tango_safeloader.patches import at_fork
 
 _MAX_FILES = 128
+_MAX_CLOSED_FILES = 32  # HDF5 takes from 0.6 to 15 MB for each.
 _MAX_MEMBERS = 256  # Each open HDF5 dataset holds a chunk cache.
 
 
@@ -53,6 +54,9 @@ inherited = 0
 files = Table(file_bound)
 members = Table(lambda: _MAX_MEMBERS)
 """What is open inside those files, such as HDF5 datasets."""
+closed_files = Table(lambda: _MAX_CLOSED_FILES)
+"""Those of the files that stay open in HDF5, for code that opens them again for each item."""
+members_of_closed_files = Table(lambda: _MAX_MEMBERS // 16)
 
 _lock = threading.RLock()
 

@@ -21,11 +21,17 @@ FILE_HOLDERS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
 class _KeptDataset:
     """HDF5's own chunk cache dies with the ``Dataset``, and opening one costs more than a read."""
 
-    def __init__(self, dataset: h5py.Dataset, name: str, kept: dict[str, "_KeptDataset"]) -> None:
+    def __init__(
+        self,
+        dataset: h5py.Dataset,
+        name: str,
+        kept: dict[str, "_KeptDataset"],
+        table: open_files.Table,
+    ) -> None:
         self.dataset, self._name, self._kept = dataset, name, kept
         kept[name] = self
         _all_kept.add(self)
-        self._table_entry = open_files.members.enter(self)
+        self._table_entry = table.enter(self)
 
     def release(self) -> None:
         self._kept.pop(self._name, None)
@@ -34,6 +40,7 @@ class _KeptDataset:
 class ThroughH5py:
     path: str
     _kept: dict[str, _KeptDataset] | None
+    _members = open_files.members
 
     def _root_of(self, name: str) -> h5f.FileID:
         """The opening of the file through which to read that dataset."""
@@ -50,7 +57,8 @@ class ThroughH5py:
     def keep(self, name: str, identifier: h5d.DatasetID, readonly: bool = True) -> h5py.Dataset:
         if self._kept is None:
             self._kept = {}
-        return _KeptDataset(h5py.Dataset(identifier, readonly=readonly), name, self._kept).dataset
+        dataset = h5py.Dataset(identifier, readonly=readonly)
+        return _KeptDataset(dataset, name, self._kept, self._members).dataset
 
     def drop_datasets(self) -> None:
         if self._kept:

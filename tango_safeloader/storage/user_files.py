@@ -23,6 +23,7 @@ from tango_safeloader.storage.through_h5py import FILE_HOLDERS
 
 _FSSPEC_LOCAL_FILE = "fsspec.implementations.local", "LocalFileOpener"
 _NAME_TYPES = frozenset([type(Path()), np.str_])
+_FEW_CALLS = 64
 _OPENS_PLAINLY = opening_key({})
 _WRITES = h5f.ACC_RDWR | h5f.ACC_SWMR_WRITE
 
@@ -38,6 +39,7 @@ class UserFile(HDF5File):
     options: dict[str, Any]
     _real: h5py.File | None = None
     _handed_out = False
+    _calls_to_hdf5 = 0
 
     @staticmethod
     def reading(name: Any) -> h5py.File:
@@ -63,6 +65,7 @@ class UserFile(HDF5File):
             self.drop_datasets()
         if (real := self._real) is not None:
             self._real = self._fresh = None
+            mapped.was_closed_in_hdf5 = True
             real.close()
         self._table_entry = None
         if mapped.version:
@@ -86,6 +89,12 @@ class UserFile(HDF5File):
             self._count_as_open()
             self._real = real
         return real
+
+    def _is_brief(self) -> bool:
+        self._calls_to_hdf5 += 1
+        if self._calls_to_hdf5 > _FEW_CALLS or self.options.get("rdcc_nbytes"):
+            return False
+        return self.mapped.was_closed_in_hdf5 and mapped_file.keep_when_closed
 
     def _is_open(self) -> bool:
         return self._real is not None

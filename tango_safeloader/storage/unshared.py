@@ -1,0 +1,72 @@
+"""An opening of an HDF5 file that takes no lock, and shares nothing with any other in the process.
+
+HDF5 lets all openings of a file with one driver share what it has read, however long ago. One with
+another driver sees the very version that is mapped, and can stay open without keeping writers out.
+"""
+
+import weakref
+from contextlib import suppress
+
+import h5py
+from h5py import h5f
+
+from tango_safeloader.storage import open_files
+from tango_safeloader.storage.errors import HandleError
+from tango_safeloader.storage.mapped_file import MappedFile
+from tango_safeloader.storage.through_h5py import FILE_HOLDERS, ThroughH5py, open_file_object
+
+DRIVER = "stdio"
+
+_OPEN_OBJECTS = FILE_HOLDERS | h5f.OBJ_ATTR
+
+
+class UnsharedOpening(ThroughH5py):
+    """It belongs to the map, and goes with the map's last user unless it ``outlasts_users``."""
+
+    _kept = None
+
+    def __init__(self, mapped: MappedFile, path: str, outlasts_users: bool) -> None:
+        self.path, self.outlasts_users, self._mapped = path, outlasts_users, weakref.ref(mapped)
+        self.identifier = _open(path)
+        if not mapped.is_at(path):
+            mapped.release()
+            raise HandleError(f"{path} was changed or replaced while it was being read.")
+        if outlasts_users:
+            stop_metadata_growth(self.identifier)
+            self._members = open_files.members_of_closed_files
+            self._table_entry = open_files.closed_files.enter(self)
+
+    def release(self) -> None:
+        if (mapped := self._mapped()) is not None and mapped.unshared is self:
+            mapped.unshared = None
+
+    def __del__(self) -> None:
+        self.drop_datasets()
+
+    def _root_of(self, name: str) -> h5f.FileID:
+        return self.identifier
+
+
+def is_alone(identifier: h5f.FileID) -> bool:
+    return bool(h5f.get_obj_count(identifier, _OPEN_OBJECTS) == 1)
+
+
+def stop_metadata_growth(identifier: h5f.FileID) -> None:
+    """HDF5 answers misses by caching up to hundreds of MB, which is of no use for one visit each.
+
+    It still makes room for a large entry, such as the names of a group with very many members.
+    """
+    config = identifier.get_mdc_config()
+    config.incr_mode = 0
+    identifier.set_mdc_config(config)
+
+
+def _open(path: str) -> h5f.FileID:
+    with suppress(OSError):
+        identifier = h5py.File(path, "r", driver=DRIVER, locking=False).id
+        if is_alone(identifier):
+            return identifier
+    try:  # Slower, but HDF5 never takes two file objects for one file.
+        return open_file_object(open(path, "rb", buffering=0), {}).id
+    except OSError as error:
+        raise HandleError(f"Cannot open {path} as an HDF5 file: {error}") from None
