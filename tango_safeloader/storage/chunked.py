@@ -2,6 +2,7 @@
 
 A *block* is what the cache holds. It is a chunk or, where whole rows are read, a *band*: all the
 chunks that some rows are spread over, put together so that each of those rows is one run of bytes.
+A small dataset that is read whole is one block.
 """
 
 import math
@@ -24,6 +25,7 @@ from tango_safeloader.storage.threads import for_each, loader_workers
 _MAX_BAND_BYTES = 256 << 20
 _CLAIMED_BYTES = 16 << 10  # A claim costs as much as decoding a smaller block.
 _FEW_BLOCKS = 8
+_MAX_WHOLE_BYTES = 256 << 10
 
 
 class Blocks(NamedTuple):
@@ -62,6 +64,10 @@ class ChunkedArray:
 
         ``out`` is filled and returned, in place of a new array, if it is just like that array.
         """
+        size = self.shape[0] * self._row_bytes
+        is_small = self._filtered and size <= _MAX_WHOLE_BYTES
+        if is_small and selections.is_everything(selection) and cache and cache.suits(size):
+            return self._read_whole(file, cache)
         if (value := self._read_in_one_band(selection, cache)) is not None:
             return value
         if self._suits_only_h5py(cache):
@@ -108,6 +114,25 @@ class ChunkedArray:
             part = np.empty((len(missing), self._row_bytes), np.uint8)
             self._decode_rows(file, blocks, rows[missing], part, cache)
             flat[missing] = part
+
+    def _read_whole(self, file: Source, cache: ChunkCache) -> np.ndarray:
+        """For small chunks, each trip to the cache would cost more than the decoding."""
+        tag = self._chunks.first_tag + 2 * (count := math.prod(self.decoder.counts))
+        if position := cache.find(tag):
+            out = np.ndarray(self.shape, self.dtype, cache.ring, position % cache.capacity).copy()
+            if position >= cache.oldest():
+                return out
+        if self.decoder.pipeline is None:
+            out = file.select(self.name, ())
+        else:
+            out = np.empty(self.shape, self.dtype)
+            raw = np.ndarray(self.shape, self.decoder.item, out)
+            if count == 1:
+                raw[...] = self.decoder.chunk(file, 0)
+            else:
+                self._copy(file, self._chunks, list(map(range, self.shape)), raw, None)
+        cache.insert([tag], out)
+        return out
 
     def _read_in_one_band(self, selection: Any, cache: ChunkCache | None) -> Any:
         """A short cut to a row, or a window of rows, that needs no decoding. Else ``None``."""

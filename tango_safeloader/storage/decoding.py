@@ -10,6 +10,7 @@ from h5py._objects import phil
 from tango_safeloader.storage.array_layout import ArrayLayout
 from tango_safeloader.storage.filters import Pipeline
 from tango_safeloader.storage.mapped_file import MappedFile
+from tango_safeloader.storage.through_h5py import KeptDataset
 
 _MAX_LISTED = 1 << 22
 _READS_PER_ENTRY = 1 / 16  # Listing a chunk costs a fraction of reading one through HDF5.
@@ -20,7 +21,7 @@ _SMALL_CHUNK_BYTES = 32 << 10
 class Source(Protocol):
     """What decoding needs of an ``HDF5File``."""
 
-    def dataset(self, name: str) -> h5py.Dataset: ...
+    def kept(self, name: str) -> KeptDataset: ...
     def select(self, name: str, selection: Any, part: str = "") -> Any: ...
     def remember(self, key: Any, find_out: Any) -> Any: ...
 
@@ -88,7 +89,7 @@ class Decoder:
                 data = pipeline.decode(0, memoryview(self.memory)[offset : offset + size])
             elif pipeline.verifies or not self._at_edge(number):
                 # A writer may leave chunks at the edge unfiltered, and h5py does not tell.
-                identifier = file.dataset(self.name).id
+                identifier = file.kept(self.name).identifier
                 with phil:  # HDF5 is not thread-safe, and before 3.16 h5py forgets to lock.
                     stored = identifier.read_direct_chunk(self._origin(number))
                 data = pipeline.decode(*stored)
@@ -136,7 +137,7 @@ class Decoder:
                 usable &= sizes == self.chunk_bytes
             index[tuple(places[usable].T)] = table[usable, -2:]
 
-        identifier = file.dataset(self.name).id
+        identifier = file.kept(self.name).identifier
         try:
             with phil:
                 identifier.chunk_iter(note)

@@ -16,7 +16,7 @@ import h5py
 from h5py import h5o
 
 from tango_safeloader.patches import Patch
-from tango_safeloader.storage import mapped_file, methods, unshared, user_files
+from tango_safeloader.storage import closed_objects, mapped_file, methods, unshared, user_files
 from tango_safeloader.storage.errors import name_file
 from tango_safeloader.storage.hdf5_file import locks_files
 from tango_safeloader.storage.methods import Method
@@ -102,12 +102,12 @@ def _identifier(obj: Any) -> Any:
         raise AttributeError(f"{type(obj).__name__!r} object has no attribute '_id'")
     file, name, *_ = obj._stored
     if isinstance(obj, h5py.File):  # Never kept here, as it is another once the file has changed.
-        return _closed_objects()[0].id if file.closed else file.identifier()
+        return closed_objects.file().id if file.closed else file.identifier()
     if not isinstance(obj, h5py.Dataset):
-        root = _closed_objects()[1].id if file.closed else None
+        root = closed_objects.group().id if file.closed else None
         obj._id = h5o.open(file.identifier(), name.encode() or b"/") if root is None else root
     elif file.closed:
-        vars(obj).update(vars(_closed_objects()[3 if file.was_read else 2]))
+        vars(obj).update(vars(closed_objects.dataset(file.closed_layout(name), file.was_read)))
     else:
         real = h5py.Dataset(h5o.open(file.identifier(), name.encode()), readonly=True)
         vars(obj).update(vars(real))
@@ -126,20 +126,6 @@ def _private_part(name: str, dataset: h5py.Dataset) -> Any:
     if name not in vars(dataset):
         raise AttributeError(f"'Dataset' object has no attribute {name!r}")
     return vars(dataset)[name]
-
-
-@cache
-def _closed_objects() -> tuple[Any, ...]:
-    """A closed file, group, dataset, and dataset that was read. They fail as h5py's would."""
-    image = io.BytesIO()
-    with h5py.File(image, "w") as file:
-        file["x"] = [0]
-    with h5py.File(image, "r") as file:
-        objects = file, file["/"], file["x"], file["x"]
-        objects[3][0]
-    for obj in objects:
-        vars(obj).pop("_stored", None)
-    return objects
 
 
 def _open(stock: Method) -> Method:

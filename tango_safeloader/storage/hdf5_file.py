@@ -18,7 +18,7 @@ from tango_safeloader.storage.cache import ChunkCache, cache_for
 from tango_safeloader.storage.chunked import ChunkedArray
 from tango_safeloader.storage.errors import name_file
 from tango_safeloader.storage.mapped_file import NOT_OPEN, UNMAPPED, MappedFile
-from tango_safeloader.storage.through_h5py import ThroughH5py
+from tango_safeloader.storage.through_h5py import KeptDataset, ThroughH5py
 from tango_safeloader.storage.unshared import UnsharedOpening, is_alone, stop_metadata_growth
 
 GROUP, FOREIGN = "group", "foreign"
@@ -108,10 +108,9 @@ class HDF5File(ThroughH5py):
         mapped = self.mapped
         if mapped is UNMAPPED:
             return None
-        is_brief = False
-        if self._fresh is None and not (is_brief := self._is_brief()):
-            if self.by_path and not self._is_open():
-                self.real()
+        is_brief = self._fresh is None and self._is_brief()
+        if self._fresh is None and self.by_path and not (is_brief or self._is_open()):
+            self.real()
         if self._fresh is not None and self._fresh.valid:
             return None
         if (opening := mapped.unshared) is None:
@@ -256,10 +255,10 @@ class HDF5File(ThroughH5py):
     def _root_of(self, name: str) -> h5f.FileID:
         return self.real().id if self.entry(name) is FOREIGN else self._open().id
 
-    def _dataset_if_any(self, name: str) -> h5py.Dataset | None:
+    def _kept_if_any(self, name: str) -> KeptDataset | None:
         is_elsewhere = not (self._kept and name in self._kept) and self.entry(name) is not FOREIGN
         opening = self._unshared() if is_elsewhere else None
-        return opening._dataset_if_any(name) if opening else super()._dataset_if_any(name)
+        return opening._kept_if_any(name) if opening else super()._kept_if_any(name)
 
     def _learn(self, mapped: MappedFile, name: str) -> tuple[Any, int]:
         opening = self._unshared()

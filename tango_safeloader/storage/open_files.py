@@ -53,10 +53,9 @@ inherited = 0
 """How many files a forked worker's h5py had open from the start. They are never let go of."""
 files = Table(file_bound)
 members = Table(lambda: _MAX_MEMBERS)
-"""What is open inside those files, such as HDF5 datasets."""
+"""What is open inside those files, such as the real objects of proxies for HDF5 datasets."""
 closed_files = Table(lambda: _MAX_CLOSED_FILES)
 """Those of the files that stay open in HDF5, for code that opens them again for each item."""
-members_of_closed_files = Table(lambda: _MAX_MEMBERS // 16)
 
 _lock = threading.RLock()
 

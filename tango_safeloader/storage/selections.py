@@ -27,6 +27,12 @@ def is_basic(selection: Any) -> bool:
     return True
 
 
+def is_everything(selection: Any) -> bool:
+    if type(selection) is slice:
+        return selection.start is selection.stop is selection.step is None
+    return selection is ... or (type(selection) is tuple and not selection)
+
+
 def parse(selection: Any, shape: tuple[int, ...]) -> tuple[list[Axis], tuple[int, ...]] | None:
     """Each axis's indices and the result's shape; ``None`` if the selection is odd or empty."""
     items = list(selection) if type(selection) is tuple else [selection]

@@ -1,7 +1,8 @@
 """Reading through h5py, with datasets kept open and errors that say where the trouble is."""
 
 import atexit
-import weakref
+from collections import deque
+from functools import cached_property
 from typing import Any
 
 import h5py
@@ -9,7 +10,6 @@ import numpy as np
 from h5py import h5d, h5f, h5i, h5o
 
 from tango_safeloader.patches import at_fork
-from tango_safeloader.storage import open_files
 from tango_safeloader.storage.array_layout import GIANT_CHUNK_BYTES, ArrayLayout, filters_of
 from tango_safeloader.storage.errors import HandleError, printable
 from tango_safeloader.storage.selections import parse, runs
@@ -18,56 +18,70 @@ from tango_safeloader.storage.sources import require_sources
 FILE_HOLDERS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
 
 
-class _KeptDataset:
-    """HDF5's own chunk cache dies with the ``Dataset``, and opening one costs more than a read."""
+class KeptDataset:
+    """HDF5's own chunk cache dies with the dataset, and opening one costs more than a read."""
 
-    def __init__(
-        self,
-        dataset: h5py.Dataset,
-        name: str,
-        kept: dict[str, "_KeptDataset"],
-        table: open_files.Table,
-    ) -> None:
-        self.dataset, self._name, self._kept = dataset, name, kept
-        kept[name] = self
-        _all_kept.add(self)
-        self._table_entry = table.enter(self)
+    def __init__(self, identifier: h5d.DatasetID, readonly: bool) -> None:
+        self.identifier, self._readonly = identifier, readonly
 
-    def release(self) -> None:
-        self._kept.pop(self._name, None)
+    @cached_property
+    def dataset(self) -> h5py.Dataset:
+        return h5py.Dataset(self.identifier, readonly=self._readonly)
+
+
+class KeptOrder:
+    """Bounds how many datasets are kept, by all files together. The oldest goes first."""
+
+    def __init__(self, bound: int) -> None:
+        self._bound = bound
+        self._places: deque[tuple[dict[str, KeptDataset], str]] = deque()
+        # In a forked child, closing a dataset could flush its chunks into the parent's file.
+        at_fork(after_in_child=lambda: _inherited.extend(k.get(n) for k, n in self._places))
+
+    def add(self, kept: dict[str, KeptDataset], name: str) -> None:
+        self._places.append((kept, name))
+        if len(self._places) > self._bound:
+            kept, name = self._places.popleft()
+            kept.pop(name, None)
 
 
 class ThroughH5py:
+    """A subclass calls ``drop_datasets`` once it is done with the file, and in ``__del__``."""
+
     path: str
-    _kept: dict[str, _KeptDataset] | None
-    _members = open_files.members
+    _kept: dict[str, KeptDataset] | None
+    _kept_order = KeptOrder(256)
 
     def _root_of(self, name: str) -> h5f.FileID:
         """The opening of the file through which to read that dataset."""
         raise NotImplementedError
 
     def dataset(self, name: str) -> h5py.Dataset:
-        if (dataset := self._dataset_if_any(name)) is None:
+        return self.kept(name).dataset
+
+    def kept(self, name: str) -> KeptDataset:
+        if (kept := self._kept_if_any(name)) is None:
             raise HandleError(
                 f"The dataset {name!r} in {self.path} is gone or corrupt. "
                 "Was the file rewritten while it was in use?"
             )
-        return dataset
+        return kept
 
-    def keep(self, name: str, identifier: h5d.DatasetID, readonly: bool = True) -> h5py.Dataset:
+    def keep(self, name: str, identifier: h5d.DatasetID, readonly: bool = True) -> KeptDataset:
         if self._kept is None:
             self._kept = {}
-        dataset = h5py.Dataset(identifier, readonly=readonly)
-        return _KeptDataset(dataset, name, self._kept, self._members).dataset
+        kept = self._kept[name] = KeptDataset(identifier, readonly)
+        self._kept_order.add(self._kept, name)
+        return kept
 
     def drop_datasets(self) -> None:
         if self._kept:
             self._kept.clear()
 
     def layout_by_h5py(self, name: str) -> ArrayLayout | None:
-        if (dataset := self._dataset_if_any(name)) is None:
+        if (kept := self._kept_if_any(name)) is None:
             return None
-        filters = filters_of(dataset.id.get_create_plist())
+        dataset, filters = kept.dataset, filters_of(kept.identifier.get_create_plist())
         return ArrayLayout(dataset.shape, dataset.dtype, dataset.chunks, filters)
 
     def select(self, name: str, selection: Any, part: str = "") -> Any:
@@ -103,9 +117,9 @@ class ThroughH5py:
                 raise
         return block[places]
 
-    def _dataset_if_any(self, name: str) -> h5py.Dataset | None:
+    def _kept_if_any(self, name: str) -> KeptDataset | None:
         if self._kept and (kept := self._kept.get(name)):
-            return kept.dataset
+            return kept
         root = self._root_of(name)
         try:
             identifier = h5o.open(root, name.encode())
@@ -113,13 +127,13 @@ class ThroughH5py:
             return None
         if type(identifier) is not h5d.DatasetID:
             return None
-        dataset = self.keep(name, identifier, readonly=not root.get_intent())
+        kept = self.keep(name, identifier, readonly=not root.get_intent())
         try:
-            require_sources(dataset)
+            require_sources(kept.dataset)
         except BaseException:
             self.drop_datasets()
             raise
-        return dataset
+        return kept
 
 
 def open_file_object(source: Any, options: dict[str, Any]) -> h5py.File:
@@ -160,8 +174,4 @@ def _cause(dataset: h5py.Dataset, selection: Any) -> str:
     return "The file may be corrupt. " if parse(selection, dataset.shape) else ""
 
 
-_all_kept: "weakref.WeakSet[_KeptDataset]" = weakref.WeakSet()
-_inherited: list[h5py.Dataset] = []
-
-# In a forked child, closing a dataset could flush its chunks into the parent's file.
-at_fork(after_in_child=lambda: _inherited.extend(kept.dataset for kept in _all_kept))
+_inherited: list[KeptDataset | None] = []

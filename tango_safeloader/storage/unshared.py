@@ -13,11 +13,17 @@ from h5py import h5f
 from tango_safeloader.storage import open_files
 from tango_safeloader.storage.errors import HandleError
 from tango_safeloader.storage.mapped_file import MappedFile
-from tango_safeloader.storage.through_h5py import FILE_HOLDERS, ThroughH5py, open_file_object
+from tango_safeloader.storage.through_h5py import (
+    FILE_HOLDERS,
+    KeptOrder,
+    ThroughH5py,
+    open_file_object,
+)
 
 DRIVER = "stdio"
 
 _OPEN_OBJECTS = FILE_HOLDERS | h5f.OBJ_ATTR
+_OF_CLOSED_FILES = KeptOrder(16)  # Few, since h5py would have freed their chunk caches.
 
 
 class UnsharedOpening(ThroughH5py):
@@ -33,7 +39,7 @@ class UnsharedOpening(ThroughH5py):
             raise HandleError(f"{path} was changed or replaced while it was being read.")
         if outlasts_users:
             stop_metadata_growth(self.identifier)
-            self._members = open_files.members_of_closed_files
+            self._kept_order = _OF_CLOSED_FILES
             self._table_entry = open_files.closed_files.enter(self)
 
     def release(self) -> None:

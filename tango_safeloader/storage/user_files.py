@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from h5py import h5f, h5i, h5o
 
-from tango_safeloader.storage import mapped_file, open_files
+from tango_safeloader.storage import catalog, mapped_file, open_files
 from tango_safeloader.storage.errors import HandleError
 from tango_safeloader.storage.hdf5_file import FOREIGN, HDF5File, locks_files, opening_key
 from tango_safeloader.storage.mapped_file import UNMAPPED
@@ -52,6 +52,10 @@ class UserFile(HDF5File):
         """For the user's objects. The file then stays open until it is closed, as in h5py."""
         self._handed_out = True
         return self.real().id
+
+    def closed_layout(self, name: str) -> Any:
+        """What was found at a name while the file was open, if that is still known."""
+        return (catalog.current().find(self._version, name) or [None])[0]
 
     def release(self) -> None:
         if not self.closed:

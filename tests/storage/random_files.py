@@ -173,4 +173,27 @@ def observe(file, name, seed, count=25):
     for _ in range(count):
         selection = random_selection(rng, shape)
         seen.append((repr(selection), outcome(file[name].__getitem__, selection)))
+    for _ in range(2):  # These are h5py's own, but go through datasets that are kept open.
+        selection = random_selection(rng, shape)
+        seen += [(way.__name__, outcome(way, file[name], selection)) for way in _WAYS_OF_H5PY]
     return seen
+
+
+def as_float(dataset, selection):
+    return dataset.astype("f8")[selection]
+
+
+def as_text(dataset, selection):
+    return dataset.asstr()[selection]
+
+
+def converted(dataset, _):
+    return np.asarray(dataset, "f4")
+
+
+def read_directly(dataset, _):
+    dataset.read_direct(out := np.zeros(dataset.shape, dataset.dtype))
+    return out
+
+
+_WAYS_OF_H5PY = (as_float, as_text, converted, read_directly)

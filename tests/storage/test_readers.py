@@ -158,8 +158,8 @@ def test_no_thread_reads_a_raw_chunk_while_another_is_inside_hdf5(tmp_path):
         file.create_dataset("x", data=values, chunks=(8, 4), compression=1)
     dataset = HDF5Dataset(tmp_path / "a.h5", "x")
     file, decoder = dataset._hdf5.sources.open(0), entry_of(dataset).decoder
-    kept = file.dataset("/x").id
-    source = SimpleNamespace(dataset=lambda name: SimpleNamespace(id=kept))  # Takes no lock.
+    kept = file.kept("/x")
+    source = SimpleNamespace(kept=lambda name: kept)  # Takes no lock.
     with ThreadPoolExecutor(1) as pool:
         with h5py._objects.phil:
             reading = pool.submit(decoder.decoded, source, 1)

@@ -37,6 +37,7 @@ def write(path, first=0, **options):
         group = file.create_group("g", track_order=True)
         group.update({"z": 1.5, "é": "text", "a/b": [1, 2], "empty": h5py.Empty("f4")})
         group.attrs.update(unit="m", scale=np.array([1, 2], ">i2"), link=file["x"].ref)
+        file["labels"] = [f"label {first + row}" for row in range(40)]
         file["table"] = np.array([(1, 2.5), (3, 4.5)], [("n", "i2"), ("v", "f8")])
         file["kind"], file.attrs["version"] = np.dtype("i4"), 3 + first
         file["alias"], file["dangling"] = h5py.SoftLink("/g/a"), h5py.SoftLink("/nowhere")
@@ -553,6 +554,22 @@ def test_a_worker_keeps_few_names_and_the_catalog_the_rest(tmp_path):
         assert (total, opened) == (499_500, expected) and kept <= 600
 
 
+def metadata_cache_bytes(path, count):
+    with File(path) as file:
+        for number in np.random.default_rng(0).permutation(count):
+            file[f"{number}/x"][()]
+        return file.id.get_mdc_size()[0]
+
+
+@pytest.mark.slow
+def test_hdf5s_cache_of_metadata_does_not_grow_with_the_groups(tmp_path):
+    with File(path := tmp_path / "groups.h5", "w") as file:
+        file.update({f"{number}/x": number for number in range(12_000)})
+    settle()
+    ours = in_worker(metadata_cache_bytes, path, 12_000)
+    assert ours <= 2 << 20 < metadata_cache_bytes(path, 12_000)
+
+
 def many_files(paths):
     files = [File(path) for path in paths]
     total = sum(float(file["x"][0, 1]) for file in files)
@@ -651,6 +668,21 @@ def test_a_full_catalog_is_renewed_when_workers_start(path, monkeypatch):
     assert small.full and small.find(1, "7") is None and small.find(3, "1") is None
     assert small.find(1, "1") == (b"\1" * 500_000, 1)
     assert in_worker(last_value, path) == 3999 and not catalog.current().full
+
+
+def booleans_under_two_settings(paths):
+    kinds = [File(paths[0])["x"][:].dtype.kind]
+    h5py.get_config().bool_names = ("no", "yes")
+    return [*kinds, File(paths[1])["x"][:].dtype.kind]
+
+
+def test_what_is_known_of_a_type_follows_h5pys_settings(tmp_path):
+    paths = [tmp_path / "a.h5", tmp_path / "b.h5"]
+    for path in paths:
+        with File(path, "w") as file:
+            file["x"] = [True, False]
+    settle()
+    assert in_worker(booleans_under_two_settings, paths) == ["b", "i"]
 
 
 def test_the_catalog_grows_into_its_larger_tables():
