@@ -18,6 +18,7 @@ from benchmarks import (
     startup,
     steps,
     unchanged,
+    unchanged_at_scale,
 )
 from benchmarks.measure import Effort
 
@@ -29,6 +30,13 @@ QUESTIONS = {
         "own-groups": unchanged.groups,
         "own-patches": unchanged.patches,
         "unchanged": reading.unchanged,
+    },
+    "What does it gain where the gain is least?": {
+        "own-text": unchanged.left_to_h5py,
+        "own-small-images": unchanged.small_images,
+        "own-larger-than-cache": unchanged.larger_than_cache,
+        "own-many-files": unchanged_at_scale.files,
+        "own-many-groups": unchanged_at_scale.groups,
     },
     "How much faster is a layout in a config than a class written for it?": {
         "windows": layouts.windows,

@@ -4,8 +4,10 @@ Whole epochs are timed, with the start of their two workers, collation and trans
 """
 
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from torch.utils.data import DataLoader
 from benchmarks.measure import Effort
 from benchmarks.results import Row, Score
 from tango_safeloader import SafeDataLoader
+from tango_safeloader.storage import cache
 
 _SENSORS = ("action", "reward", "state/arm", "state/hand", "state/view")
 _EPISODES, _STEPS, _WINDOW = 200, 49, 10
@@ -23,6 +26,7 @@ _STARTS = _STEPS - _WINDOW + 1
 _MOLECULES = 5_000
 _ROWS = 20_000
 _SIDE, _PATCH = 192, 64
+_IMAGES = 3_000
 
 
 def _numbers(*shape: int, dtype: str = "f4") -> np.ndarray:
@@ -69,6 +73,24 @@ def _read_patch(file: h5py.File, index: int) -> dict[str, Any]:
     return {"scan": file["scan"][tuple(slice(at, at + _PATCH) for at in corner)]}
 
 
+def _write_captions(file: h5py.File) -> None:
+    file["caption"] = [f"A picture of number {number}" for number in range(_IMAGES)]
+
+
+def _read_caption(file: h5py.File, index: int) -> dict[str, Any]:
+    return {"letters": len(file["caption"][index])}
+
+
+def _write_small_images(file: h5py.File) -> None:
+    pixels = _numbers(3, 32, 32, dtype="u1")
+    for number in range(_IMAGES):
+        file.create_dataset(f"{number}/pixels", data=pixels, compression="gzip")
+
+
+def _read_small_image(file: h5py.File, index: int) -> dict[str, Any]:
+    return {"pixels": file[f"{index}/pixels"][()]}
+
+
 class Layout(NamedTuple):
     write: Callable[[h5py.File], None]
     read: Callable[[h5py.File, int], dict[str, Any]]
@@ -80,6 +102,8 @@ ROWS = Layout(_write_rows, _read_row, _ROWS)
 EPISODES = Layout(_write_episodes, _read_window, _EPISODES * _STARTS)
 MOLECULES = Layout(_write_molecules, _read_molecule, _MOLECULES)
 VOLUME = Layout(_write_volume, _read_patch, 600, batch_size=4)
+CAPTIONS = Layout(_write_captions, _read_caption, _IMAGES)
+SMALL_IMAGES = Layout(_write_small_images, _read_small_image, _IMAGES)
 
 
 class OpenedEachTime:
@@ -117,29 +141,36 @@ def _epoch(loader: Iterable[dict[str, Any]]) -> tuple[float, float]:
     return time.perf_counter() - start, total
 
 
-def _compare(
-    folder: Path, effort: Effort, work: str, layout: Layout, opening: type, goal: float
+def against_fork(
+    work: str, make_dataset: Callable[[], Any], batch_size: int, effort: Effort, goal: float
 ) -> Iterator[Row]:
-    # A file of its own, so that nothing is known of it in the first epoch.
-    path = folder / f"{layout.read.__name__}-{opening.__name__}.h5"
-    with h5py.File(path, "w") as file:
-        layout.write(file)
-    options: dict[str, Any] = dict(batch_size=layout.batch_size, shuffle=True, num_workers=2)
+    """Later epochs, and the first. Nothing must have been learnt of the dataset's files yet."""
+    options: dict[str, Any] = dict(batch_size=batch_size, shuffle=True, num_workers=2)
     list(SafeDataLoader(range(1), num_workers=1))  # Starts the fork server, once for a whole run.
-    stock = DataLoader(opening(path, layout), multiprocessing_context="fork", **options)
-    safe = SafeDataLoader(opening(path, layout), **options)
+    stock = DataLoader(make_dataset(), multiprocessing_context="fork", **options)
+    safe = SafeDataLoader(dataset := make_dataset(), **options)
     theirs, ours = [], []
     for turn in range(1 + effort.repeats):
         if turn < 3:  # These are slow, and much alike.
             seconds, wanted = _epoch(stock)
-            theirs.append(layout.length / seconds)
+            theirs.append(len(dataset) / seconds)
         seconds, total = _epoch(safe)
-        ours.append(layout.length / seconds)
+        ours.append(len(dataset) / seconds)
         if total != wanted:
             raise RuntimeError(f"{work}: the values differ from h5py's.")
     against = Score("stock fork", statistics.median(theirs))
     yield Row(work, "samples/s", Score("ours", statistics.median(ours[1:])), against, goal)
     yield Row(f"{work}, first epoch", "samples/s", Score("ours", ours[0]), against, 1)
+
+
+def _compare(
+    folder: Path, effort: Effort, work: str, layout: Layout, opening: type, goal: float
+) -> Iterator[Row]:
+    with tempfile.NamedTemporaryFile(suffix=".h5", dir=folder) as own:
+        with h5py.File(own.name, "w") as file:
+            layout.write(file)
+        make_dataset = partial(opening, Path(own.name), layout)
+        yield from against_fork(work, make_dataset, layout.batch_size, effort, goal)
 
 
 def rows(folder: Path, effort: Effort) -> Iterator[Row]:
@@ -163,3 +194,23 @@ def groups(folder: Path, effort: Effort) -> Iterator[Row]:
 
 def patches(folder: Path, effort: Effort) -> Iterator[Row]:
     yield from _compare(folder, effort, "gzip patches", VOLUME, OpenedOnFirstUse, 6)
+
+
+def left_to_h5py(folder: Path, effort: Effort) -> Iterator[Row]:
+    work = "Variable-length text, opened for each item"
+    yield from _compare(folder, effort, work, CAPTIONS, OpenedEachTime, 1)
+
+
+def small_images(folder: Path, effort: Effort) -> Iterator[Row]:
+    work = "A group with a 3 KB gzip image for each sample"
+    yield from _compare(folder, effort, work, SMALL_IMAGES, Held, 1)
+
+
+def larger_than_cache(folder: Path, effort: Effort) -> Iterator[Row]:
+    # This loader's cache is otherwise a share of the machine's memory.
+    small = cache.cache_for(_SIDE**3 * 2 // 10)
+    assert small is not None
+    cache.use(small)
+    work = "gzip patches of a volume ten times the cache"
+    yield from _compare(folder, effort, work, VOLUME, OpenedEachTime, 1)
+    yield from _compare(folder, effort, f"{work}, file held", VOLUME, Held, 1)
