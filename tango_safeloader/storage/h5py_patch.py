@@ -18,7 +18,7 @@ from h5py import h5o
 from tango_safeloader.patches import Patch
 from tango_safeloader.storage import closed_objects, mapped_file, methods, unshared, user_files
 from tango_safeloader.storage.errors import name_file
-from tango_safeloader.storage.hdf5_file import locks_files
+from tango_safeloader.storage.mapped_file import locks_files
 from tango_safeloader.storage.methods import Method
 from tango_safeloader.storage.user_files import UserFile
 
@@ -29,6 +29,7 @@ _CACHED_BY_H5PY = ("shape", "dtype")  # So these go on answering once the file i
 def install() -> None:
     """For the rest of this process's life."""
     UserFile.stock_init, UserFile.locks = h5py.File.__init__, locks_files(None)
+    UserFile.may_stay_open = mapped_file.keep_when_closed and not locks_files(False)
     replacements: dict[type, dict[str, Any]] = {
         h5py.HLObject: {
             "_stored": _OnFirstUse(_adopt) if user_files.note_open_objects() else None,

@@ -1,6 +1,5 @@
 """One opening of an HDF5 file, which calls HDF5 only for what no process has found out yet."""
 
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -43,6 +42,8 @@ class HDF5File(ThroughH5py):
     """Whether h5py would lock the file against writers."""
     by_path = True
     """Whether h5py opens it with the default driver."""
+    prefers_own_opening = True
+    """Whether to call HDF5 through h5py's opening, rather than an ``UnsharedOpening``."""
     group_class: type = h5py.Group
     dataset_class: type = h5py.Dataset
     attributes_class: type = h5py.AttributeManager
@@ -104,16 +105,17 @@ class HDF5File(ThroughH5py):
         return self._open().id if opening is None else opening.identifier
 
     def _unshared(self) -> UnsharedOpening | None:
-        """``None`` if h5py's own opening will do, as it does unless the file was open already."""
+        """``None`` if h5py's own opening is to be used. It cannot be if it came after another."""
         mapped = self.mapped
         if mapped is UNMAPPED:
             return None
-        is_brief = self._fresh is None and self._is_brief()
-        if self._fresh is None and self.by_path and not (is_brief or self._is_open()):
+        if self.prefers_own_opening and self.by_path and not self._is_open():
             self.real()
         if self._fresh is not None and self._fresh.valid:
             return None
-        if (opening := mapped.unshared) is None:
+        is_brief, opening = self._is_brief(), mapped.unshared
+        if opening is None or (opening.outlasts_users and not is_brief):
+            opening = mapped.unshared = None  # Or HDF5 would take the two for one file.
             opening = mapped.unshared = UnsharedOpening(mapped, self.path, is_brief)
         return opening
 
@@ -192,8 +194,9 @@ class HDF5File(ThroughH5py):
         return answer
 
     def opens_with(self, options: Any) -> bool:
-        """Raise h5py's error unless some process has opened this version with these options."""
-        return self.remember(opening_key(options), lambda: bool(self.real().id))
+        """Raise an error unless some process has opened this version with these options."""
+        opened = self.current if self.by_path and not options else lambda: self.real().id
+        return self.remember(opening_key(options), lambda: bool(opened()))
 
     def ask(self, question: Callable[..., Any], name: str, *args: Any) -> Any:
         """The answer to one of the ``questions`` about an object."""
@@ -308,14 +311,6 @@ class HDF5File(ThroughH5py):
 def opening_key(options: Any) -> str:
     """Among a file's ``answers`` if h5py opens it with these options."""
     return f"opens with {options!r}"
-
-
-def locks_files(option: Any) -> bool:
-    """Whether HDF5 locks a file that is opened with ``locking=option``."""
-    setting = os.environ.get("HDF5_USE_FILE_LOCKING")
-    if setting in ("FALSE", "0", "TRUE", "1", "BEST_EFFORT"):
-        return setting not in ("FALSE", "0")
-    return option not in (False, "false")
 
 
 def _address(array: ndarray) -> int:

@@ -206,6 +206,14 @@ def find(path: str, wait: bool) -> MappedFile:
     return UNMAPPED
 
 
+def locks_files(option: Any) -> bool:
+    """Whether HDF5 locks a file that is opened with ``locking=option``."""
+    setting = os.environ.get("HDF5_USE_FILE_LOCKING")
+    if setting in ("FALSE", "0", "TRUE", "1", "BEST_EFFORT"):
+        return setting not in ("FALSE", "0")
+    return option not in (False, "false")
+
+
 def in_use(path: Any) -> bool:
     """Whether something in this process is reading the file, perhaps unknown to HDF5."""
     return bool(known_as(path)._users)

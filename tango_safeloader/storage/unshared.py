@@ -4,11 +4,12 @@ HDF5 lets all openings of a file with one driver share what it has read, however
 another driver sees the very version that is mapped, and can stay open without keeping writers out.
 """
 
+import os
 import weakref
 from contextlib import suppress
+from functools import cache
 
-import h5py
-from h5py import h5f
+from h5py import h5f, h5p
 
 from tango_safeloader.storage import open_files
 from tango_safeloader.storage.errors import HandleError
@@ -67,9 +68,18 @@ def stop_metadata_growth(identifier: h5f.FileID) -> None:
     identifier.set_mdc_config(config)
 
 
+@cache
+def _access() -> h5p.PropFAID:
+    access = h5p.create(h5p.FILE_ACCESS)
+    access.set_fapl_stdio()
+    access.set_file_locking(False, ignore_when_disabled=False)
+    return access
+
+
 def _open(path: str) -> h5f.FileID:
     with suppress(OSError):
-        identifier = h5py.File(path, "r", driver=DRIVER, locking=False).id
+        # It takes half the time of making an `h5py.File`.
+        identifier = h5f.open(os.fsencode(path), h5f.ACC_RDONLY, _access())
         if is_alone(identifier):
             return identifier
     try:  # Slower, but HDF5 never takes two file objects for one file.

@@ -15,8 +15,8 @@ from h5py import h5f, h5i, h5o
 
 from tango_safeloader.storage import catalog, mapped_file, open_files
 from tango_safeloader.storage.errors import HandleError
-from tango_safeloader.storage.hdf5_file import FOREIGN, HDF5File, locks_files, opening_key
-from tango_safeloader.storage.mapped_file import UNMAPPED
+from tango_safeloader.storage.hdf5_file import FOREIGN, HDF5File, opening_key
+from tango_safeloader.storage.mapped_file import UNMAPPED, locks_files
 from tango_safeloader.storage.methods import Place
 from tango_safeloader.storage.sources import path_of_file
 from tango_safeloader.storage.through_h5py import FILE_HOLDERS
@@ -24,6 +24,7 @@ from tango_safeloader.storage.through_h5py import FILE_HOLDERS
 _FSSPEC_LOCAL_FILE = "fsspec.implementations.local", "LocalFileOpener"
 _NAME_TYPES = frozenset([type(Path()), np.str_])
 _FEW_CALLS = 64
+_CHUNK_CACHE_OPTIONS = frozenset(["rdcc_nbytes", "rdcc_nslots", "rdcc_w0"])
 _OPENS_PLAINLY = opening_key({})
 _WRITES = h5f.ACC_RDWR | h5f.ACC_SWMR_WRITE
 
@@ -33,6 +34,8 @@ class UserFile(HDF5File):
 
     stock_init: Any = None
     """``h5py.File.__init__`` as it was before it was patched."""
+    may_stay_open = False
+    """Whether HDF5 can keep open a file that the user has closed, with no harm to writers."""
     may_have_writers = False
     """Whether this process has opened any file for writing."""
     name: Any
@@ -94,11 +97,14 @@ class UserFile(HDF5File):
             self._real = real
         return real
 
+    @property
+    def prefers_own_opening(self) -> bool:  # type: ignore[override]
+        return not _CHUNK_CACHE_OPTIONS.isdisjoint(self.options)
+
     def _is_brief(self) -> bool:
         self._calls_to_hdf5 += 1
-        if self._calls_to_hdf5 > _FEW_CALLS or self.options.get("rdcc_nbytes"):
-            return False
-        return self.mapped.was_closed_in_hdf5 and mapped_file.keep_when_closed
+        was_closed = self.mapped.was_closed_in_hdf5
+        return was_closed and self._calls_to_hdf5 <= _FEW_CALLS and UserFile.may_stay_open
 
     def _is_open(self) -> bool:
         return self._real is not None

@@ -84,6 +84,11 @@ def test_another_process_can_write_to_it_meanwhile(path):
     assert list(loader)[:3] == ["label 103"] * 3
 
 
+def test_it_is_closed_where_hdf5_is_made_to_lock_every_file(path, monkeypatch):
+    monkeypatch.setenv("HDF5_USE_FILE_LOCKING", "TRUE")
+    assert list(loader_of(*[partial(label, path)] * 3, open_in_hdf5)) == [*["label 3"] * 3, 0]
+
+
 def with_each_driver(path):
     return [label(path, driver=driver) for driver in (None, None, "stdio", None, "core", None)]
 
@@ -137,7 +142,7 @@ def test_files_that_are_then_held_are_not_opened_again_and_again(path):
     paths = [shutil.copy(path, f"{path}{number}") for number in range(6)]
     settle()
     last_but_one, last = in_worker(hold_after_a_look, paths)
-    assert last == last_but_one and len(last) >= 6
+    assert last == last_but_one and len(last) == 6
 
 
 def chunk_cache_in_use(path):

@@ -17,6 +17,7 @@ import h5py
 import numpy as np
 import pytest
 from h5py import File
+from h5py.h5f import OBJ_FILE
 
 from tango_safeloader import SafeDataLoader, lazy
 from tango_safeloader.errors import HandleError
@@ -558,7 +559,7 @@ def metadata_cache_bytes(path, count):
     with File(path) as file:
         for number in np.random.default_rng(0).permutation(count):
             file[f"{number}/x"][()]
-        return file.id.get_mdc_size()[0]
+        return max(each.get_mdc_size()[0] for each in h5py.h5f.get_obj_ids(types=OBJ_FILE))
 
 
 @pytest.mark.slow

@@ -21,8 +21,8 @@ from tango_safeloader.handles.slots import Slot
 from tango_safeloader.patches import Patch
 from tango_safeloader.storage import mapped_file, methods
 from tango_safeloader.storage.errors import name_file
-from tango_safeloader.storage.hdf5_file import FOREIGN, HDF5File, locks_files
-from tango_safeloader.storage.mapped_file import UNMAPPED, MappedFile
+from tango_safeloader.storage.hdf5_file import FOREIGN, HDF5File
+from tango_safeloader.storage.mapped_file import UNMAPPED, MappedFile, locks_files
 from tango_safeloader.storage.sources import require_sources
 
 KIND_NAMES = {h5py.Dataset: "hdf5.dataset", h5py.Datatype: "hdf5.datatype"}
