@@ -14,9 +14,13 @@ from types import SimpleNamespace
 import pytest
 from harness import ROOT, SUPPORT, Project
 
-RELEASES = {"format 1": "8174e10df842b2dd12f5c97ae9f64a082ec03ec5"}
+RELEASES = {
+    1: "8174e10df842b2dd12f5c97ae9f64a082ec03ec5",
+    2: "2fb6729d12594081f355ec730b6790fe42caa830",
+}
+"""By the newest format that each stores."""
 PROGRAM = Path(__file__).parent / "programs" / "pinned.py"
-# safeloader::eval averaged its batches' means, so it and the steps after it have new ids.
+# With format 1, safeloader::eval averaged its batches' means, so it and the steps after it have new ids.
 CORRECTED_IDS = {
     f"{config}/{step}" for config in ("quickstart", "own_file") for step in ("evaluate", "report")
 }
@@ -37,17 +41,18 @@ def seen(request, tmp_path_factory):
             "PYTHONPATH": os.pathsep.join(map(str, (package, SUPPORT))),
             "XDG_CACHE_HOME": str(project.folder / "cache"),
         }
-        project.run(sys.executable, PROGRAM, action, release / "configs", env=env)
+        arguments = action, release / "configs", str(request.param)
+        project.run(sys.executable, PROGRAM, *arguments, env=env)
         found[action] = json.loads((project.folder / f"{action}.json").read_text())
     project.assert_nothing_left()
     assert found["store"]["package"].startswith(str(release))
     assert found["load"]["package"].startswith(str(ROOT))
-    return SimpleNamespace(then=found["store"], now=found["load"])
+    return SimpleNamespace(then=found["store"], now=found["load"], format=request.param)
 
 
 def test_results_ids_and_streams_are_as_released(seen):
     assert [name for name, right in seen.now["results"]["handles"].items() if not right] == []
     assert seen.now["results"] == seen.then["results"]
     changed = {name for name, id in seen.then["ids"].items() if seen.now["ids"][name] != id}
-    assert changed == CORRECTED_IDS
+    assert changed == (CORRECTED_IDS if seen.format == 1 else set())
     assert seen.now["streams"] == seen.then["streams"]

@@ -1,11 +1,12 @@
 """Stores, and reads back, everything that a later release must keep as it is.
 
-    pinned.py store CONFIGS    run by a released commit, in an empty folder
-    pinned.py load CONFIGS     run by today's code, in the same folder
+    pinned.py store CONFIGS FORMAT    run by a released commit, in an empty folder
+    pinned.py load CONFIGS FORMAT     run by today's code, in the same folder
 
 Both write what they see to ``store.json`` or ``load.json``, and the two must be equal.
 """
 
+import copy
 import json
 import pickle
 import sys
@@ -33,7 +34,7 @@ from tango_safeloader import (
     portable,
 )
 
-STORING = sys.argv[1] == "store"
+STORING, HAS_LAYOUTS = sys.argv[1] == "store", int(sys.argv[3]) >= 2
 FIELDS = {"x": "x", "y": "y", "name": "name"}
 
 
@@ -54,8 +55,18 @@ def data_step(**keys):
     return Step.from_params({"type": "safeloader::hdf5", "fields": dict(FIELDS), **keys})
 
 
-def data_steps():
+def layout_steps():
+    fields = {"x": {"name": "x", "dtype": "float64"}, "row": {"origin": "row"}}
+    splits = {"train": {"fraction": 0.5, "stride": 2}, "test": 0.5}
+    common = {"path": "rows*.h5", "fields": fields, "groups": ["/", "held"], "splits": splits}
     return {
+        "windows": data_step(**copy.deepcopy(common), window=3, split_by="order"),
+        "by file": data_step(**copy.deepcopy(common), split_by="file"),
+    }
+
+
+def data_steps():
+    return (layout_steps() if HAS_LAYOUTS else {}) | {
         "whole": data_step(path="rows*.h5"),
         "fractions": data_step(path="rows*.h5", splits={"train": 0.7, "test": 0.3}, seed=3),
         "groups": data_step(path="rows0.h5", splits={"train": "/", "test": "held"}),
@@ -106,6 +117,12 @@ class Draws(SafeLoaderStep):
         return [list(loader) for loader in loaders]
 
 
+class Kept(Step):
+    def run(self, data):
+        assert STORING, "The stored result was not found."
+        return dict(data)
+
+
 def stored_results():
     workspace = LocalWorkspace("workspace")
     handles = Handles().result(workspace)
@@ -115,8 +132,11 @@ def stored_results():
         == CASES[name].expected
         for name, value in handles.items()
     }
+    steps = layout_steps().values() if HAS_LAYOUTS else ()
+    layouts = [split for step in steps for split in Kept(data=step).result(workspace).values()]
     return {
         "handles": seen,
+        "layouts": [list(split) for split in layouts],
         "items": [list(values[name]) for name in ("dataset", "split")],
         "lazy": [values["lazy file"]["x"][:], values["lazy call"][:]],
         "portable": [values["portable"][index] for index in range(8)],
