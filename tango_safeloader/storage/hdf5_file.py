@@ -195,7 +195,8 @@ class HDF5File(ThroughH5py):
 
     def opens_with(self, options: Any) -> bool:
         """Raise an error unless some process has opened this version with these options."""
-        opened = self.current if self.by_path and not options else lambda: self.real().id
+        any_will_do = self.by_path and not (options or self.prefers_own_opening)
+        opened = self.current if any_will_do else lambda: self.real().id
         return self.remember(opening_key(options), lambda: bool(opened()))
 
     def ask(self, question: Callable[..., Any], name: str, *args: Any) -> Any:
