@@ -16,6 +16,7 @@ from torch.utils.data._utils import collate as stock
 from tango_safeloader.errors import InputError, did_you_mean
 from tango_safeloader.inputs import Raw, flag, located, number
 from tango_safeloader.loading.columnar import empty_tensor
+from tango_safeloader.loading.seeding import default_device
 
 _SMALL_BYTES = 2048  # Up to this size of one value, a second copy costs less than Python's checks.
 _FORM = attrgetter("dtype", "shape")
@@ -184,7 +185,7 @@ def _stack_alike(fallback: Any, values: Sequence[Any], **options: Any) -> Any:
         forms = list(map(_FORM, values))
         if forms.count(forms[0]) == len(forms):
             tensor = _as_tensor(values, (len(values), *first.shape), first.dtype)
-    return fallback(values, **options) if tensor is None else tensor.to(torch.get_default_device())
+    return fallback(values, **options) if tensor is None else tensor.to(default_device())
 
 
 # For torch's own functions, ones that give the same. A user's replacements are left as they are.

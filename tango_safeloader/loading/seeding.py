@@ -31,9 +31,14 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
+def default_device() -> torch.device:
+    # In torch 2.4, get_default_device() raises after set_default_device(None).
+    return torch.empty(0).device
+
+
 def cpu_by_default() -> AbstractContextManager[Any]:
     """Undoes ``torch.set_default_device``, under which draws would miss the CPU's generators."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    return nullcontext() if default_device().type == "cpu" else torch.device("cpu")
 
 
 class Stream(NamedTuple):

@@ -198,6 +198,7 @@ def test_a_resumed_loader_can_be_saved_and_resumed_at_each_batch(name):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="torch has had in_order since 2.6")
 def test_batches_that_came_out_of_order_are_not_repeated():
     def make(**options):
         dataset = toy.Calls(lambda index: time.sleep(0.5 * (index == 0)) or index, 12)
