@@ -25,6 +25,7 @@ from tango.common.util import get_extra_imported_modules, resolve_module_name
 
 from tango_safeloader.errors import SafeLoaderWarning, WorkerError, explain
 from tango_safeloader.pickling import bytecode
+from tango_safeloader.storage.filters import imported_plugins
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _LIBRARY_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
@@ -181,7 +182,7 @@ class Imports:
     libraries: dict[str, None] = field(default_factory=dict)
     """The library modules that will be needed, in order. A fork server imports them just once."""
     submodules: dict[str, None] = field(default_factory=dict)
-    """Those that code uses as ``package.submodule``, and that only another module may import."""
+    """Those that code uses without importing them: as ``package.submodule``, or HDF5's filters."""
     project: dict[str, tuple[str, list[str], bytes] | None] = field(default_factory=dict)
     """The file, ``__path__`` and code of each project module that will be needed."""
     used: dict[str, None] = field(default_factory=dict)
@@ -189,8 +190,8 @@ class Imports:
 
     @classmethod
     def starting_with(cls, names: Iterable[str] = ()) -> "Imports":
-        imports = cls(included())
-        for name in (*imports.included, *names):
+        imports = cls(included(), submodules=dict.fromkeys(imported_plugins()))
+        for name in (*imports.included, *imports.submodules, *names):
             imports.add(name)
         return imports
 

@@ -1,5 +1,6 @@
 """Undoing HDF5's gzip, shuffle and checksum filters, faster than HDF5 and outside its lock."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +14,12 @@ from tango_safeloader.storage.array_layout import Filter
 _CHECKSUM_BYTES = 4
 _MODULUS = 0xFFFF
 _SUM_WIDTH = 512
+_PLUGIN_PACKAGES = ("hdf5plugin", "bitshuffle.h5")
+
+
+def imported_plugins() -> list[str]:
+    """The packages that have given HDF5 further filters, by being imported in this process."""
+    return [name for name in _PLUGIN_PACKAGES if name in sys.modules]
 
 
 class Pipeline:

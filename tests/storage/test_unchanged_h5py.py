@@ -694,6 +694,12 @@ def test_the_catalog_grows_into_its_larger_tables():
 
 
 @pytest.mark.slow
+def test_a_filter_that_the_main_script_imported_reaches_workers(tmp_path):
+    program = Path(__file__).with_name("programs") / "plugin_in_main.py"
+    subprocess.run([sys.executable, program, tmp_path / "zstd.h5"], check=True)
+
+
+@pytest.mark.slow
 def test_storage_needs_neither_torch_nor_tango():
     program = Path(__file__).with_name("programs") / "storage_alone.py"
     subprocess.run([sys.executable, program], check=True)

@@ -20,11 +20,11 @@ from h5py import h5f, h5i, h5p
 from tango_safeloader.errors import HandleError, Refusal
 from tango_safeloader.handles.proxy import proxy_for, recipe_of, unwrap
 from tango_safeloader.handles.recipe import Recipe, once_per_pickle
+from tango_safeloader.storage.filters import imported_plugins
 from tango_safeloader.storage.identity import Stamp, path_of
 from tango_safeloader.storage.through_h5py import FILE_HOLDERS, open_file_object
 
 FILE = "hdf5.file"
-_PLUGIN_PACKAGES = ("hdf5plugin", "bitshuffle.h5")  # Importing these registers their filters.
 _ONE_FILE_DRIVERS = (None, "sec2", "stdio", "windows", "direct")
 _CACHE_OPTIONS = ("rdcc_nslots", "rdcc_nbytes", "rdcc_w0")
 _SIGNATURE = inspect.signature(h5py.File)
@@ -248,7 +248,7 @@ def _identity(source: str | int) -> tuple[int, int] | None:
 
 def _plugin_hints() -> dict[str, Any]:
     paths = [os.fsdecode(h5py.h5pl.get(i)) for i in range(h5py.h5pl.size())]
-    return {"import": [name for name in _PLUGIN_PACKAGES if name in sys.modules], "plugins": paths}
+    return {"import": imported_plugins(), "plugins": paths}
 
 
 def _load_plugins(hints: Any) -> None:
