@@ -138,7 +138,7 @@ CHANGES = (
 
 FORK_HOOKS = {
     "storage.open_files": "The child makes a new lock for the table",
-    "storage.mapped_file": "The child maps files afresh, and leaves the parent's file locks alone",
+    "storage.mapped_file": "Unshared openings are closed. The child maps and locks files afresh",
     "storage.through_h5py": "The child never closes an inherited dataset, which could write",
     "storage.arenas": "The child allocates from a segment of its own, and makes a new thread lock",
     "handles.slots": "The child opens its own files, and makes new locks",

@@ -62,7 +62,7 @@ class ChunkedArray:
     ) -> Any:
         """What h5py gives for the selection, or ``None`` if h5py had better read it.
 
-        ``out`` is filled and returned, in place of a new array, if it is just like that array.
+        ``out`` may be filled and returned, in place of a new array, if it is just like that array.
         """
         size = self.shape[0] * self._row_bytes
         is_small = self._filtered and size <= _MAX_WHOLE_BYTES

@@ -1,6 +1,7 @@
-"""Real h5py objects of a closed file, which fail as h5py's would have in place of our own."""
+"""Real h5py objects of a closed file, which behave as h5py's would have in place of our own."""
 
 import io
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -10,29 +11,32 @@ from tango_safeloader.storage.array_layout import ArrayLayout
 
 
 def file() -> h5py.File:
-    return _objects()["file"]
+    return _file_and_group()[0]
 
 
 def group() -> h5py.Group:
-    return _objects()["group"]
+    return _file_and_group()[1]
 
 
-def dataset(layout: Any, was_read: bool) -> h5py.Dataset:
-    """The class of h5py's error depends on the way of reading that the dataset has remembered."""
-    if not was_read or type(layout) is not ArrayLayout:
-        return _objects()["numbers" if was_read else "unread"]
-    is_numbers = layout.dtype.kind in "iuf" and not layout.dtype.metadata
-    return _objects()["scalar" if not layout.shape else "numbers" if is_numbers else "text"]
+def dataset(layout: Any, read_with: tuple[Any, ...] | None) -> h5py.Dataset:
+    """Its errors and answers depend on what it remembers of being read, so it is read likewise.
+
+    ``read_with`` are the arguments after the selection, or ``None`` if it was never read.
+    """
+    is_known = type(layout) is ArrayLayout
+    image = io.BytesIO()
+    with h5py.File(image, "w") as real:
+        real.create_dataset("x", *((layout.shape, layout.dtype) if is_known else ((1,), "i1")))
+    with h5py.File(image, "r") as real:
+        twin = real["x"]
+        if is_known and read_with is not None:
+            with suppress(Exception):  # As the read that it repeats may have failed.
+                twin.__getitem__((0,) * len(layout.shape), *read_with)
+    vars(twin).pop("_stored", None)
+    return twin
 
 
 @cache
-def _objects() -> dict[str, Any]:
-    image = io.BytesIO()
-    with h5py.File(image, "w") as real:
-        real.update(numbers=[0], text=["a"], scalar=0)
-    with h5py.File(image, "r") as real:
-        objects = {"file": real, "group": real["/"], "unread": real["numbers"], **real}
-        objects["numbers"][0], objects["text"][0], objects["scalar"][()]
-    for obj in objects.values():
-        vars(obj).pop("_stored", None)
-    return objects
+def _file_and_group() -> tuple[h5py.File, h5py.Group]:
+    with h5py.File(io.BytesIO(), "w") as real:
+        return real, real["/"]

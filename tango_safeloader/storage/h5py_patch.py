@@ -29,7 +29,6 @@ _CACHED_BY_H5PY = ("shape", "dtype")  # So these go on answering once the file i
 def install() -> None:
     """For the rest of this process's life."""
     UserFile.stock_init, UserFile.locks = h5py.File.__init__, locks_files(None)
-    UserFile.may_stay_open = mapped_file.keep_when_closed and not locks_files(False)
     replacements: dict[type, dict[str, Any]] = {
         h5py.HLObject: {
             "_stored": _OnFirstUse(_adopt) if user_files.note_open_objects() else None,
@@ -108,7 +107,8 @@ def _identifier(obj: Any) -> Any:
         root = closed_objects.group().id if file.closed else None
         obj._id = h5o.open(file.identifier(), name.encode() or b"/") if root is None else root
     elif file.closed:
-        vars(obj).update(vars(closed_objects.dataset(file.closed_layout(name), file.was_read)))
+        twin = closed_objects.dataset(file.closed_layout(name), vars(obj).get("_read_with"))
+        vars(obj).update(vars(twin))
     else:
         real = h5py.Dataset(h5o.open(file.identifier(), name.encode()), readonly=True)
         vars(obj).update(vars(real))
@@ -201,19 +201,21 @@ def _file_of(stock: Method) -> Method:
 
 def _read(stock: Method) -> Method:
     def by_h5py(self: Any, *args: Any) -> Any:
-        if self._stored is not None and self._stored[0].closed:
-            _identifier(self)  # First, as h5py's error depends on what the object remembers.
+        if self._stored is not None and not self._stored[0].closed:
+            self._read_with = args[1:]
         return on_kept_dataset(self, *args)
 
     on_kept_dataset = _on_kept_dataset(stock)
-    return methods.get_values(by_h5py)
+    return methods.get_values(by_h5py, marks=True)
 
 
 def _on_kept_dataset(stock: Method) -> Method:
     """For h5py's ways of reading. Opening a dataset of one's own costs more than most reads."""
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (place := self._stored) is not None and type(place[0].entry(place[1])) is not str:
+        if (place := self._stored) is not None and place[0].closed:
+            _identifier(self)  # First, as h5py's error depends on what the object remembers.
+        elif place is not None and type(place[0].entry(place[1])) is not str:
             self = place[0].dataset(place[1])
         return stock(self, *args, **kwargs)
 

@@ -54,7 +54,7 @@ class HDF5File(ThroughH5py):
     def __init__(self, path: str, mapped: MappedFile = NOT_OPEN) -> None:
         # These have no defaults in the class, which would make Python slower to read them.
         self.path, self.mapped, self._version = path, mapped, mapped.version
-        self.closed = self.was_read = False
+        self.closed = False
         self.token = object()
         """Stands for this opening among the map's users. ``id()`` would run every audit hook."""
         self._kept = None
@@ -97,6 +97,8 @@ class HDF5File(ThroughH5py):
             identifier = self._open().id
             if is_alone(identifier) and mapped.is_at(self.path):
                 self._fresh = identifier
+                if (spare := mapped.unshared) and not spare.outlasts_users:
+                    mapped.unshared = None
         return self._open()
 
     def current(self) -> h5f.FileID:
@@ -113,14 +115,15 @@ class HDF5File(ThroughH5py):
             self.real()
         if self._fresh is not None and self._fresh.valid:
             return None
-        is_brief, opening = self._is_brief(), mapped.unshared
-        if opening is None or (opening.outlasts_users and not is_brief):
+        is_brief, opening = self._count_call(), mapped.unshared
+        # Some programs close every file that HDF5 has open.
+        if not (opening and opening.identifier.valid) or (opening.outlasts_users and not is_brief):
             opening = mapped.unshared = None  # Or HDF5 would take the two for one file.
             opening = mapped.unshared = UnsharedOpening(mapped, self.path, is_brief)
         return opening
 
-    def _is_brief(self) -> bool:
-        """Whether this seems to be one of many short openings, which had better share HDF5's."""
+    def _count_call(self) -> bool:
+        """Count a call to HDF5. True while this seems to be one of many brief openings."""
         return False
 
     def _count_as_open(self) -> None:

@@ -17,8 +17,10 @@ from typing import Any
 import h5py
 import xxhash
 
+from tango_safeloader.machine import has_stable_inodes
 from tango_safeloader.patches import at_fork
 from tango_safeloader.storage import open_files
+from tango_safeloader.storage.errors import HandleError
 
 if sys.platform != "win32":
     import fcntl
@@ -83,6 +85,23 @@ class MappedFile:
         except OSError:
             return False
         return (found.st_dev, found.st_ino) == self._inode and _status(found) == self._status
+
+    def path_now(self, path: str) -> str:
+        """Where the file is, though a link or a folder on its path may lead elsewhere by now."""
+        if not self.is_at(path):
+            with suppress(OSError):
+                return os.readlink(f"/proc/self/fd/{self._descriptor}")
+        return path
+
+    def require_at(self, path: str) -> None:
+        """Call after opening the file once more, as it may have changed just before."""
+        if self.is_at(path):
+            return
+        with suppress(OSError):
+            if _status(os.stat(path)) == self._status and not has_stable_inodes(path):
+                return
+        self.release()
+        raise HandleError(f"{path} was changed or replaced while it was being read.")
 
     def enter(self, user: object, lock: bool) -> bool:
         """Count a user, after ``find``. False if it wants HDF5's lock, and a writer has that.
@@ -265,6 +284,12 @@ def _release_changed(now: float) -> None:
                 file.release()
 
 
+def _before_fork() -> None:
+    """Parent and child would share the position in such a file, which a C library may move."""
+    for file in list(_by_inode.values()):
+        file.unshared = None
+
+
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
@@ -281,4 +306,4 @@ _known = 0
 _next_sweep = 0.0
 _lock = threading.RLock()
 
-at_fork(after_in_child=_after_fork)
+at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -48,7 +48,9 @@ def get_member(stock: Method, set_place: Method | None = None) -> Method:
     return __getitem__
 
 
-def get_values(stock: Method) -> Method:
+def get_values(stock: Method, marks: bool = False) -> Method:
+    """``marks`` says whether to note in a dataset's ``_read_with`` that it has been read."""
+
     def __getitem__(self: Any, args: Any, new_dtype: Any = None) -> Any:
         place = self._stored
         if place is None or new_dtype is not None:
@@ -66,13 +68,16 @@ def get_values(stock: Method) -> Method:
                 or kind is int64
             ):
                 try:
-                    file.was_read, value = True, view[args]
+                    value = view[args]
+                    if marks:
+                        self._read_with = ()
                     return value.copy() if type(value) is ndarray else value
                 except arrays.NUMPY_ERRORS:
                     pass
         elif mapped is UNMAPPED:
             return stock(self, args)
-        file.was_read = True
+        if marks:
+            self._read_with = ()
         return arrays.read(file, name, args)
 
     return __getitem__

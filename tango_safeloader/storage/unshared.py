@@ -9,11 +9,12 @@ import weakref
 from contextlib import suppress
 from functools import cache
 
+import h5py
 from h5py import h5f, h5p
 
 from tango_safeloader.storage import open_files
 from tango_safeloader.storage.errors import HandleError
-from tango_safeloader.storage.mapped_file import MappedFile
+from tango_safeloader.storage.mapped_file import MappedFile, locks_files
 from tango_safeloader.storage.through_h5py import (
     FILE_HOLDERS,
     KeptOrder,
@@ -33,12 +34,11 @@ class UnsharedOpening(ThroughH5py):
     _kept = None
 
     def __init__(self, mapped: MappedFile, path: str, outlasts_users: bool) -> None:
-        self.path, self.outlasts_users, self._mapped = path, outlasts_users, weakref.ref(mapped)
-        self.identifier = _open(path)
-        if not mapped.is_at(path):
-            mapped.release()
-            raise HandleError(f"{path} was changed or replaced while it was being read.")
-        if outlasts_users:
+        self.path, self._mapped = path, weakref.ref(mapped)
+        self.identifier = _open(path := mapped.path_now(path))
+        mapped.require_at(path)
+        self.outlasts_users = outlasts_users and not _holds_lock(self.identifier)
+        if self.outlasts_users:
             stop_metadata_growth(self.identifier)
             self._kept_order = _OF_CLOSED_FILES
             self._table_entry = open_files.closed_files.enter(self)
@@ -66,6 +66,13 @@ def stop_metadata_growth(identifier: h5f.FileID) -> None:
     config = identifier.get_mdc_config()
     config.incr_mode = 0
     identifier.set_mdc_config(config)
+
+
+def _holds_lock(identifier: h5f.FileID) -> bool:
+    """``HDF5_USE_FILE_LOCKING`` overrules us, with the value that it had when HDF5 started."""
+    if h5py.version.hdf5_version_tuple < (2,):  # It may not tell.
+        return locks_files(False)
+    return bool(identifier.get_access_plist().get_file_locking()[0])
 
 
 @cache

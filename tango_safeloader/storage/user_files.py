@@ -34,8 +34,6 @@ class UserFile(HDF5File):
 
     stock_init: Any = None
     """``h5py.File.__init__`` as it was before it was patched."""
-    may_stay_open = False
-    """Whether HDF5 can keep open a file that the user has closed, with no harm to writers."""
     may_have_writers = False
     """Whether this process has opened any file for writing."""
     name: Any
@@ -80,9 +78,10 @@ class UserFile(HDF5File):
 
     def _open(self) -> h5py.File:
         if (real := self._real) is None:
-            name = self.name
-            if self.by_path and _absolute(name) != self.path:  # The working directory has changed.
-                name = self.path
+            name, mapped = self.name, self.mapped
+            path = mapped.path_now(self.path) if mapped.version else self.path
+            if self.by_path and _absolute(name) != path:  # As after a change of directory.
+                name = path
             real = object.__new__(h5py.File)
             try:
                 UserFile.stock_init(real, name, "r", **self.options)
@@ -93,6 +92,8 @@ class UserFile(HDF5File):
                     f"{self.path} was changed or removed while it was open, "
                     f"and cannot be read as it is now: {error}"
                 ) from None
+            if mapped.version and self.by_path:
+                mapped.require_at(path)
             self._count_as_open()
             self._real = real
         return real
@@ -101,10 +102,11 @@ class UserFile(HDF5File):
     def prefers_own_opening(self) -> bool:  # type: ignore[override]
         return not _CHUNK_CACHE_OPTIONS.isdisjoint(self.options)
 
-    def _is_brief(self) -> bool:
+    def _count_call(self) -> bool:
         self._calls_to_hdf5 += 1
-        was_closed = self.mapped.was_closed_in_hdf5
-        return was_closed and self._calls_to_hdf5 <= _FEW_CALLS and UserFile.may_stay_open
+        if self._calls_to_hdf5 > _FEW_CALLS or self.prefers_own_opening:
+            return False
+        return self.mapped.was_closed_in_hdf5 and mapped_file.keep_when_closed
 
     def _is_open(self) -> bool:
         return self._real is not None
@@ -155,9 +157,10 @@ def open_later(name: Any, options: dict[str, Any]) -> UserFile | None:
             return None
         if type(text) is not str:
             return None
-    if (mapped := mapped_file.find(text, False)) is UNMAPPED:
+    path = text if not text or text[0] == "/" else _absolute(text)
+    if (mapped := mapped_file.find(path, False)) is UNMAPPED:
         return None
-    file = UserFile(text if text[0] == "/" else _absolute(text), mapped)
+    file = UserFile(path, mapped)
     file.name, file.options = name, options
     if "locking" in options:
         file.locks = locks_files(options["locking"])

@@ -20,7 +20,7 @@ RELEASES = {
 }
 """By the newest format that each stores."""
 PROGRAM = Path(__file__).parent / "programs" / "pinned.py"
-# With format 1, safeloader::eval averaged its batches' means, so it and the steps after it have new ids.
+# Format 1's safeloader::eval averaged its batches' means, so it and later steps have new ids.
 CORRECTED_IDS = {
     f"{config}/{step}" for config in ("quickstart", "own_file") for step in ("evaluate", "report")
 }

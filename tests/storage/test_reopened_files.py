@@ -1,7 +1,13 @@
 """A file that is opened for each item stays open in HDF5, for the reads that are left to h5py."""
 
+import itertools
+import os
 import shutil
+import subprocess
+import sys
 from functools import partial
+from operator import attrgetter, itemgetter
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -84,9 +90,53 @@ def test_another_process_can_write_to_it_meanwhile(path):
     assert list(loader)[:3] == ["label 103"] * 3
 
 
-def test_it_is_closed_where_hdf5_is_made_to_lock_every_file(path, monkeypatch):
-    monkeypatch.setenv("HDF5_USE_FILE_LOCKING", "TRUE")
-    assert list(loader_of(*[partial(label, path)] * 3, open_in_hdf5)) == [*["label 3"] * 3, 0]
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and tries a lock")
+@pytest.mark.parametrize("later", ["TRUE", "FALSE"])
+def test_it_is_closed_where_hdf5_is_made_to_lock_every_file(path, later):
+    if later == "FALSE" and h5py.version.hdf5_version_tuple < (2,):
+        pytest.skip("this HDF5 does not tell whether it has locked a file")
+    program = Path(__file__).with_name("programs") / "locking_forced.py"
+    env = {**os.environ, "HDF5_USE_FILE_LOCKING": "TRUE"}
+    subprocess.run([sys.executable, program, path, later], env=env, check=True)
+
+
+def close_everything(path):
+    for identifier in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
+        File(identifier).close()
+
+
+def test_the_dataset_may_close_all_that_hdf5_has_open(path):
+    assert in_worker(label_around, close_everything, path) == (["label 3"] * 3, ["label 3"] * 4)
+
+
+def open_at_a_fork(path):
+    before = [label(path) for _ in range(3)], open_in_hdf5()
+    if not (child := os.fork()):
+        os._exit(0 if label(path) == "label 3" else 1)
+    return before, open_in_hdf5(), os.waitpid(child, 0)[1], label(path)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_a_forked_child_does_not_share_it(path):
+    assert in_worker(open_at_a_fork, path) == ((["label 3"] * 3, 1), 0, 0, "label 3")
+
+
+def read_after_relinking(link, target):
+    with File(link) as file:
+        os.remove(link)
+        os.symlink(target, link)
+        held = file["labels"][3], float(file[file["x"].ref][0, 0]), float(file["x"][0, 0])
+    return held, label(link)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_open_file_stays_itself_when_its_link_is_turned_to_another(path, tmp_path):
+    other, link = write(tmp_path / "b.h5", first=100), tmp_path / "latest.h5"
+    for _ in range(2):  # The second time, HDF5 first opens the file after the change.
+        link.unlink(missing_ok=True)
+        link.symlink_to(path)
+        assert in_worker(read_after_relinking, link, other) == ((b"label 3", 0, 0), "label 103")
 
 
 def with_each_driver(path):
@@ -98,22 +148,20 @@ def test_the_dataset_can_still_open_it_with_any_driver(path):
 
 
 def use_after_close(path):
-    for _ in range(3):
+    uses = [len, list, np.asarray, attrgetter("shape"), attrgetter("dtype"), itemgetter(())]
+    uses += [itemgetter(slice(0, 0)), lambda dataset: dataset.read_direct(np.zeros(ROWS.shape))]
+    reads = [itemgetter(()), lambda dataset: dataset.astype("f8")[()], lambda dataset: None]
+    seen = []
+    for name, read, use in itertools.product(("x", "labels", "table", "g/z"), reads, uses):
         with File(path) as file:
-            datasets = [file[name] for name in ("labels", "table", "g/z", "packed")]
-            for dataset in datasets:
-                dataset[()]
-            x = file["x"]
-    return [
-        *(outcome(dataset.__getitem__, ()) for dataset in datasets),
-        outcome(x.read_direct, np.zeros(ROWS.shape)),
-        outcome(np.asarray, x, "f8"),
-    ]
+            file["packed"][0]
+            outcome(read, dataset := file[name])
+        seen.append(outcome(use, dataset))
+    return seen
 
 
 def test_its_datasets_are_closed_for_the_user(path):
-    wanted = use_after_close(path)
-    assert in_worker(use_after_close, path) == wanted and {kind for kind, _ in wanted} == {"raises"}
+    assert in_worker(use_after_close, path) == use_after_close(path)
 
 
 def visit_all(paths):
