@@ -28,15 +28,16 @@ def for_each(work: Callable[[T], object], tasks: Sequence[T], task_bytes: int) -
         for task in tasks:
             work(task)
         return
-    queue = deque(tasks)
+    # The pool may hold `drain` after we return, so that must not keep `work` and its cache alive.
+    queue = deque((work, task) for task in tasks)
 
     def drain() -> None:
         while True:
             try:
-                task = queue.popleft()
+                function, task = queue.popleft()
             except IndexError:
                 return
-            work(task)
+            function(task)
 
     helpers = []
     try:
