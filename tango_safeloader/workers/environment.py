@@ -64,7 +64,23 @@ def _fields(module: str, holder: Callable[[Any], Any], *names: str) -> Setting:
 
 
 def _pandas_options(group: str, *names: str) -> Setting:
-    return _fields("pandas", lambda m: getattr(m.options, group), *names)
+    def options(pandas: Any) -> dict[str, Any]:  # The public way warns of each deprecated one.
+        return pandas._config.config._global_config[group]
+
+    def read(pandas: Any) -> dict[str, Any]:
+        return {name: value for name, value in options(pandas).items() if name in names}
+
+    return Setting("pandas", read, lambda pandas, values: options(pandas).update(values))
+
+
+def _plugin_folders(h5py: Any) -> list[bytes]:
+    return list(map(h5py.h5pl.get, range(h5py.h5pl.size())))
+
+
+def _add_plugin_folders(h5py: Any, folders: list[bytes]) -> None:
+    for folder in folders:
+        if folder not in _plugin_folders(h5py):
+            h5py.h5pl.append(folder)
 
 
 def set_environ(variables: dict[str, str]) -> None:
@@ -203,6 +219,7 @@ _LIBRARIES = (
     _fields("decimal", lambda m: m.getcontext(), "prec", "rounding"),
     _functions("numpy", "geterr", "seterr", keywords=True),
     _fields("h5py", lambda m: m.get_config(), "bool_names", "complex_names", "track_order"),
+    Setting("h5py", _plugin_folders, _add_plugin_folders),
     _functions("cv2", "getNumThreads", "setNumThreads"),
     _functions("sklearn", "get_config", "set_config", keywords=True),
     _functions("torchvision", "get_image_backend", "set_image_backend"),

@@ -69,7 +69,10 @@ def stack_with(cls, *values):
         (lambda: holding(a=types.SimpleNamespace(b=generator())), ".a.b", "b"),
         (lambda: holding(a=torch.nn.Sequential(Layer())), ".a[0]._rows", "_rows"),
         (lambda: holding(a=torch.nn.ModuleDict({"b": Layer()})), ".a.b._rows", "_rows"),
-        (lambda: holding(a=torch.jit.script(torch.nn.ReLU())), ".a", "a"),
+        pytest.param(
+            *(lambda: holding(a=torch.jit.script(torch.nn.ReLU())), ".a", "a"),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
+        ),
         (lambda: holding(a=portable(holding(b=generator()))), ".a.b", "b"),
         (lambda: holding(a=ctypes.pointer(ctypes.c_int())), ".a", "a"),
         (

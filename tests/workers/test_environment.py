@@ -84,6 +84,22 @@ def test_a_setting_changed_between_epochs(read, write, values):
         write(before)
 
 
+def test_pandas_options_are_sent_without_a_warning():
+    pandas = pytest.importorskip("pandas")
+    loader = loader_of(lambda: pandas.options.mode.string_storage)
+    with pandas.option_context("mode.string_storage", "python"), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*option is deprecated")
+        assert list(loader) == [["python"]]
+
+
+def test_a_folder_of_hdf5_filters(tmp_path):
+    h5py.h5pl.append(folder := os.fsencode(tmp_path))
+    try:
+        assert list(loader_of(lambda: h5py.h5pl.get(h5py.h5pl.size() - 1))) == [[folder]]
+    finally:
+        h5py.h5pl.remove(h5py.h5pl.size() - 1)
+
+
 @posix
 def test_the_time_zone():
     loader, before = loader_of(lambda: time.localtime(0).tm_hour), os.environ.get("TZ")

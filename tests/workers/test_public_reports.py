@@ -138,6 +138,7 @@ def scripted():
     return torch.jit.script(torch.nn.Sequential(torch.nn.ReLU()))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript")
 def test_a_transform_compiled_by_torchscript():
     """GLUS-video/GLUS#7 and pytorch/pytorch#61210"""
     with pytest.raises(UnpicklableError, match=r"(?s)dataset\.transform  .*self\.transform = lazy"):
