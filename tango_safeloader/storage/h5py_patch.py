@@ -36,12 +36,15 @@ def install() -> None:
             "__bool__": _is_open,
             "attrs": methods.attributes,
             "file": _file_of,
+            "name": methods.object_name,
         },
         h5py.File: {
             "__init__": _open,
             "__enter__": _enter,
             "__exit__": _leave,
             "close": _close,
+            "filename": partial(_as_opened, lambda file: file.name),
+            "mode": partial(_as_opened, lambda file: "r"),
             "attrs": methods.attributes,
         },
         h5py.Group: {
@@ -163,6 +166,17 @@ def _close(stock: Method) -> Method:
             stock(self)
 
     return close
+
+
+def _as_opened(look: Callable[[UserFile], str], stock: Method) -> Method:
+    """For what follows from the arguments of ``h5py.File``, while it is open."""
+
+    def fact(self: Any) -> Any:
+        file = self._stored and self._stored[0]
+        is_known = type(file) is UserFile and file.by_path and not file.closed
+        return look(file) if is_known else stock(self)
+
+    return fact
 
 
 def _enter(stock: Method) -> Method:

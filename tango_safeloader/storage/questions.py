@@ -24,6 +24,12 @@ def has_member(file: h5f.FileID, name: str, member: str) -> bool:
     return bool(file.links.exists(f"{name}/{member}".encode()))
 
 
+def other_name(file: h5f.FileID, name: str) -> Any:
+    """What h5py calls the object, or "" if that is ``name``, which spares storing every name."""
+    found = h5py.HLObject(_open(file, name)).name
+    return "" if found == name else found
+
+
 def attribute_names(file: h5f.FileID, name: str) -> tuple[Any, ...]:
     return tuple(_attributes(file, name))
 

@@ -157,6 +157,8 @@ def after_close(path):
             *((x.__getitem__, 0), (getattr, x, "shape"), (getattr, x, "dtype"), (len, x)),
             *((file.__getitem__, "x"), (group.get, "z"), (group.__contains__, "z"), (list, group)),
             *((attributes.__getitem__, "unit"), (getattr, file, "attrs"), (file.close,)),
+            *((getattr, file, name) for name in ("name", "filename", "mode")),
+            *((getattr, each, "name") for each in (x, group)),
         ]:
             seen.append(outcome(function, *args))
     one, other = File(path), File(path)
@@ -284,6 +286,23 @@ def test_a_later_epoch_does_not_even_open_the_file_in_hdf5(path, opener):
     with File(path) as file:
         assert early == late == common_reads(file)
     assert opened_early and not opened_late
+
+
+def names_of_things(path):
+    os.chdir(os.path.dirname(path))
+    before = open_in_hdf5()
+    with File(path) as other, File(Path("data.h5")) as file:
+        os.chdir("/")
+        x, names = file["x"], ("/", ".", "g//a/", "alias/b", "g/é")
+        seen = other.filename, file.filename, x.file.filename, file.mode, file.name, x.parent.name
+        return seen, [file[name].name for name in names], open_in_hdf5() - before
+
+
+def test_names_are_given_without_opening_the_file_in_hdf5(path):
+    loader = loader_of(partial(names_of_things, path))
+    early, late = [*loader, *loader]
+    assert early[:2] == late[:2] == in_worker(names_of_things, path, fast_hdf5=False)[:2]
+    assert late[0][:3] == (path, "data.h5", "data.h5") and not late[2]
 
 
 def arrays_in_scalars(path):
