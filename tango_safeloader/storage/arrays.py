@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from tango_safeloader.storage import questions, selections
+from tango_safeloader.storage import selections
 from tango_safeloader.storage.array_layout import ArrayLayout
 from tango_safeloader.storage.cache import ChunkCache
 from tango_safeloader.storage.chunked import ChunkedArray
@@ -102,7 +102,7 @@ def read(
         if entry.dtype.names and value is not None:
             value = value.view(own_dtype(entry.dtype)).copy()
     elif type(entry) is ArrayLayout and type(selection) is tuple and not (selection or entry.shape):
-        value = questions.own_copy(file.ask(questions.scalar, name))  # Most often a string.
+        value = file.scalar(name, entry)
     else:
         value = None
     return file.select(name, selection) if value is None else value

@@ -123,7 +123,7 @@ class ChunkedArray:
             if position >= cache.oldest():
                 return out
         if self.decoder.pipeline is None:
-            out = file.select(self.name, ())
+            out = file.select_all(self.name, self.layout)
         else:
             out = np.empty(self.shape, self.dtype)
             raw = np.ndarray(self.shape, self.decoder.item, out)

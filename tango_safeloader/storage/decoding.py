@@ -1,7 +1,8 @@
 """Getting one chunk's values, without HDF5 wherever its place and its filters are known."""
 
 import math
-from typing import Any, Protocol
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
 
 import h5py
 import numpy as np
@@ -12,6 +13,7 @@ from tango_safeloader.storage.filters import Pipeline
 from tango_safeloader.storage.mapped_file import MappedFile
 from tango_safeloader.storage.through_h5py import KeptDataset
 
+_CAN_LIST = hasattr(h5py.h5d.DatasetID, "chunk_iter")
 _MAX_LISTED = 1 << 22
 _READS_PER_ENTRY = 1 / 16  # Listing a chunk costs a fraction of reading one through HDF5.
 _READS_PER_LISTING = 16
@@ -23,7 +25,27 @@ class Source(Protocol):
 
     def kept(self, name: str) -> KeptDataset: ...
     def select(self, name: str, selection: Any, part: str = "") -> Any: ...
+    def select_all(self, name: str, layout: ArrayLayout) -> np.ndarray: ...
     def remember(self, key: Any, find_out: Any) -> Any: ...
+
+
+class _Grid(NamedTuple):
+    counts: tuple[int, ...]
+    strides: tuple[int, ...]
+    shape: tuple[int, ...]
+    """That of what ``Decoder.chunk`` gives. A chunk may be larger than its whole dataset."""
+    item: np.dtype[Any]
+    chunk_bytes: int
+
+
+@lru_cache(maxsize=1024)  # A file may have a dataset for each sample, and few layouts among them.
+def _grid(layout: ArrayLayout) -> _Grid:
+    assert layout.chunks
+    shape, chunks, size = layout.shape, layout.chunks, layout.dtype.itemsize
+    counts = tuple(-(-n // step) for n, step in zip(shape, chunks, strict=True))
+    strides = tuple(math.prod(counts[i + 1 :]) for i in range(len(counts)))
+    shape = tuple(map(min, chunks, shape))
+    return _Grid(counts, strides, shape, np.dtype(f"V{size}"), math.prod(chunks) * size)
 
 
 class Decoder:
@@ -33,14 +55,7 @@ class Decoder:
         assert layout.chunks
         self.name, self.layout, self.memory = name, layout, mapped.memory
         self.chunks = layout.chunks
-        self.counts = tuple(
-            -(-n // step) for n, step in zip(layout.shape, self.chunks, strict=True)
-        )
-        self.strides = tuple(math.prod(self.counts[i + 1 :]) for i in range(len(self.counts)))
-        self.shape = tuple(map(min, self.chunks, layout.shape))
-        """That of what ``chunk`` gives. A chunk may be larger than its whole dataset."""
-        self.item = np.dtype(f"V{layout.dtype.itemsize}")
-        self.chunk_bytes = math.prod(self.chunks) * self.item.itemsize
+        self.counts, self.strides, self.shape, self.item, self.chunk_bytes = _grid(layout)
         self.pipeline = Pipeline.undoing(layout.filters, self.chunk_bytes)
         self.index: np.ndarray | None = None
         """Each chunk's offset and size in the file. An offset of 0 leaves that chunk to HDF5."""
@@ -48,14 +63,13 @@ class Decoder:
         """How many chunks h5py has decoded."""
         count = math.prod(self.counts)
         # Some versions of HDF5 misreport addresses after a user block, or places in a wider grid.
-        listable = not (mapped.superblock or layout.widens) and count <= _MAX_LISTED
-        listable = listable and hasattr(h5py.h5d.DatasetID, "chunk_iter")
+        listable = _CAN_LIST and not (mapped.superblock or layout.widens) and count <= _MAX_LISTED
         self.listable = bool(listable and self.pipeline and self.pipeline.verifies)
         self._reads_before_listing = math.inf
         if self.listable:
-            weight = max(1, self.chunk_bytes // _SMALL_CHUNK_BYTES)
+            weight = self.chunk_bytes // _SMALL_CHUNK_BYTES or 1
             self._reads_before_listing = count * _READS_PER_ENTRY / weight
-            if layout.filtered:  # Decoded chunks are cached, so a few may be all that is read.
+            if layout.filters:  # Decoded chunks are cached, so a few may be all that is read.
                 self._reads_before_listing += _READS_PER_LISTING
 
     def expect(self, file: Source, reads: int) -> np.ndarray | None:

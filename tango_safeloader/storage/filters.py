@@ -1,8 +1,8 @@
 """Undoing HDF5's gzip, shuffle and checksum filters, faster than HDF5 and outside its lock."""
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import deflate
@@ -30,8 +30,9 @@ class Pipeline:
         self.verifies = verifies
         """Whether bytes that never went through the filters would be noticed."""
 
-    @classmethod
-    def undoing(cls, filters: Sequence[Filter], chunk_bytes: int) -> "Pipeline | None":
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def undoing(filters: tuple[Filter, ...], chunk_bytes: int) -> "Pipeline | None":
         """``None`` if one of the filters is not known here."""
         codes = [code for code, _ in filters]
         steps: list[tuple[int, Callable[[Any], Any]]] = []
@@ -48,7 +49,7 @@ class Pipeline:
             else:
                 return None
             steps.insert(0, (1 << position, undo))
-        return cls(steps, verifies=set(codes) != {h5z.FILTER_SHUFFLE})
+        return Pipeline(steps, verifies=set(codes) != {h5z.FILTER_SHUFFLE})
 
     def decode(self, skipped: int, data: Any) -> Any:
         """``skipped`` has a bit set for each filter that this chunk was stored without."""

@@ -259,6 +259,16 @@ class HDF5File(ThroughH5py):
             raise KeyError(key)
         return self.real()[name].attrs[key] if answer is None else questions.own_copy(answer)
 
+    def scalar(self, name: str, layout: ArrayLayout) -> Any:
+        """A scalar dataset's value, most often text. ``None`` if h5py must read it each time."""
+
+        def read() -> Any:
+            is_text = h5py.check_string_dtype(layout.dtype)
+            value = self.select_all(name, layout)[()] if is_text else self.select(name, ())
+            return questions.if_simple(value)
+
+        return questions.own_copy(self.remember(("scalar", name), read))
+
     def _root_of(self, name: str) -> h5f.FileID:
         return self.real().id if self.entry(name) is FOREIGN else self._open().id
 

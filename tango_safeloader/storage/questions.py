@@ -42,7 +42,7 @@ def attribute(file: h5f.FileID, name: str, key: str) -> Any:
     """Its value, ``ABSENT``, or ``None`` for a value that h5py must read each time."""
     attributes = _attributes(file, name)
     try:
-        return _if_simple(attributes[key])
+        return if_simple(attributes[key])
     except KeyError:
         return None if key in attributes else ABSENT
 
@@ -60,17 +60,12 @@ def size_of(answer: Any) -> int:
     return len(answer) if isinstance(answer, (str, bytes)) else 0
 
 
-def _if_simple(value: Any) -> Any:
+def if_simple(value: Any) -> Any:
     """The value, if it is small and ``own_copy`` gives a copy that shares nothing changeable."""
     simple = type(value) in (str, bytes)
     if isinstance(value, (np.ndarray, np.generic)):
         simple = value.dtype.kind in "biufcS" or bool(h5py.check_string_dtype(value.dtype))
     return value if simple and size_of(value) <= _MAX_VALUE_BYTES else None
-
-
-def scalar(file: h5f.FileID, name: str) -> Any:
-    """The value of a scalar dataset, or ``None`` for one that h5py must read each time."""
-    return _if_simple(h5py.Dataset(_open(file, name))[()])
 
 
 def _open(file: h5f.FileID, name: str) -> Any:

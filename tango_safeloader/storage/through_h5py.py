@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5i, h5o
+from h5py import h5d, h5f, h5i, h5o, h5s
 
 from tango_safeloader.patches import at_fork
 from tango_safeloader.storage.array_layout import GIANT_CHUNK_BYTES, ArrayLayout, filters_of
@@ -93,6 +93,15 @@ class ThroughH5py:
             what = f"{part or _describe(selection, dataset)}dataset {name!r} in {self.path}"
             message = f"Cannot read {what}. {_cause(dataset, selection)}HDF5 says: {error}"
             raise type(error)(printable(message)) from None
+
+    def select_all(self, name: str, layout: ArrayLayout) -> np.ndarray:
+        """``dataset[...]``, for text and plain types. It is quicker than making a ``Dataset``."""
+        identifier, values = self.kept(name).identifier, np.zeros(layout.shape, layout.dtype)
+        try:  # With its shape given, HDF5 cannot overrun the array if the dataset has grown.
+            identifier.read(h5s.create_simple(layout.shape), h5s.ALL, values)
+        except (OSError, RuntimeError):
+            return self.select(name, ...)
+        return values
 
     def select_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
         """Rows in any order."""

@@ -318,6 +318,42 @@ def test_changing_the_array_of_a_scalar_dataset_changes_no_later_read(tmp_path):
     assert in_worker(arrays_in_scalars, path) == arrays_in_scalars(path)
 
 
+def each_read_whole(path):
+    with File(path) as file:
+        return {name: outcome(file[name].__getitem__, ()) for name in file}
+
+
+def test_scalar_text_of_every_kind(tmp_path):
+    padded = h5py.h5t.C_S1.copy()
+    padded.set_size(6)
+    padded.set_strpad(h5py.h5t.STR_SPACEPAD)
+    with File(path := tmp_path / "text.h5", "w") as file:
+        file.update(empty="", utf8="é", ascii=b"\xff", long="x" * 100_000)
+        file.create_dataset("unwritten", (), h5py.string_dtype())
+        file.create_dataset("unwritten and fixed", (), h5py.string_dtype(length=3))
+        scalar = h5py.h5s.create(h5py.h5s.SCALAR)
+        dataset = h5py.h5d.create(file.id, b"padded", padded, scalar)
+        dataset.write(scalar, scalar, np.array(b"ab    "), padded)
+        assert file["padded"][()] == b"ab"
+    settle()
+    loader = loader_of(partial(each_read_whole, path))
+    assert [*loader, *loader] == [each_read_whole(path)] * 2
+
+
+def test_a_small_dataset_that_hdf5_cannot_decode_is_named(tmp_path):
+    with File(path := tmp_path / "lzf.h5", "w") as file:
+        dataset = file.create_dataset("x", (4, 100), "f4", chunks=(4, 100), compression="lzf")
+        dataset.id.write_direct_chunk((0, 0), b"\xff" * 20)
+    settle()
+    with pytest.raises(OSError, match=r"dataset '/x' in .*lzf\.h5"):
+        in_worker(read_whole, path, "x")
+
+
+def read_whole(path, name):
+    with File(path) as file:
+        return file[name][()]
+
+
 def refreshed_rows(path, held=None):
     file, rows = held or File(path, "r", swmr=True), []
     packed = file["packed"]
