@@ -16,7 +16,14 @@ import h5py
 from h5py import h5o
 
 from tango_safeloader.patches import Patch
-from tango_safeloader.storage import closed_objects, mapped_file, methods, unshared, user_files
+from tango_safeloader.storage import (
+    closed_objects,
+    mapped_file,
+    methods,
+    questions,
+    unshared,
+    user_files,
+)
 from tango_safeloader.storage.errors import name_file
 from tango_safeloader.storage.mapped_file import locks_files
 from tango_safeloader.storage.methods import Method
@@ -36,7 +43,7 @@ def install() -> None:
             "__bool__": _is_open,
             "attrs": methods.attributes,
             "file": _file_of,
-            "name": methods.object_name,
+            "name": _name,
         },
         h5py.File: {
             "__init__": _open,
@@ -173,7 +180,7 @@ def _as_opened(look: Callable[[UserFile], str], stock: Method) -> Method:
 
     def fact(self: Any) -> Any:
         file = self._stored and self._stored[0]
-        is_known = type(file) is UserFile and file.by_path and not file.closed
+        is_known = type(file) is UserFile and file.by_path and file.is_valid
         return look(file) if is_known else stock(self)
 
     return fact
@@ -197,9 +204,23 @@ def _is_open(stock: Method) -> Method:
     def __bool__(self: Any) -> bool:
         if self._stored is None or "_id" in self.__dict__:
             return stock(self)
-        return not self._stored[0].closed
+        file = self._stored[0]
+        return file.is_valid if isinstance(self, h5py.File) else not file.closed
 
     return __bool__
+
+
+def _name(stock: Method) -> Method:
+    def name(self: Any) -> Any:
+        own, place = self.__dict__, self._stored
+        if place is None or "_id" in own or not place[0].is_valid:
+            return stock(self)
+        if "_stored_name" not in own:  # As in h5py, it outlasts any change to the file.
+            file, path, *_ = place
+            own["_stored_name"] = file.ask(questions.other_name, path) or path
+        return own["_stored_name"]
+
+    return name
 
 
 def _file_of(stock: Method) -> Method:

@@ -8,7 +8,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5g, h5o
+from h5py import h5d, h5f, h5g, h5i, h5o
 from numpy import ndarray
 
 from tango_safeloader.storage import catalog, mapped_file, open_files, questions
@@ -160,7 +160,7 @@ class HDF5File(ThroughH5py):
     def look_up(self, name: str) -> Any:
         """``entry``, for a name that this process does not know."""
         mapped = self.mapped
-        if mapped is UNMAPPED or not HDF5File.enabled:
+        if mapped is UNMAPPED or not HDF5File.enabled or "\0" in name:  # HDF5 ends a name there.
             return FOREIGN
         if (memory := mapped.memory) is None:  # It is not open, or has been let go of.
             return self.entry(name)
@@ -287,7 +287,8 @@ class HDF5File(ThroughH5py):
         offset = 0
         with suppress(*_H5PY_ERRORS):  # Whoever then asks h5py gets its error.
             member = h5o.open(root, name.encode())
-            own = member.fileno == root.fileno
+            # An external link makes another opening, even if it leads back to this file.
+            own = h5i.get_file_id(member).id == root.id
             if own and type(member) is h5g.GroupID:
                 found = GROUP
             elif own and type(member) is h5d.DatasetID:

@@ -144,16 +144,6 @@ attribute_names = partial(_asking, questions.attribute_names, iter)
 attribute_count = partial(_asking, questions.attribute_names, len)
 
 
-def object_name(stock: Method) -> Method:
-    def name(self: Any) -> Any:
-        if _entry(self) is FOREIGN:
-            return stock(self)
-        file, path, *_ = self._stored
-        return file.ask(questions.other_name, path) or path
-
-    return name
-
-
 def attributes(stock: Method) -> Method:
     def attrs(self: Any) -> Any:
         if _entry(self) is FOREIGN:

@@ -54,6 +54,11 @@ class UserFile(HDF5File):
         self._handed_out = True
         return self.real().id
 
+    @property
+    def is_valid(self) -> bool:
+        """False once it is closed, which can also be done through its identifier."""
+        return not self.closed and (self._real is None or bool(self._real.id.valid))
+
     def closed_layout(self, name: str) -> Any:
         """What was found at a name while the file was open, if that is still known."""
         return (catalog.current().find(self._version, name) or [None])[0]

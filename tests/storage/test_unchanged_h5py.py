@@ -43,6 +43,7 @@ def write(path, first=0, **options):
         file["kind"], file.attrs["version"] = np.dtype("i4"), 3 + first
         file["alias"], file["dangling"] = h5py.SoftLink("/g/a"), h5py.SoftLink("/nowhere")
         file["far"] = h5py.ExternalLink("other.h5", "/")
+        file["back"] = h5py.ExternalLink(os.path.basename(path), "/g")
     settle()
     return path
 
@@ -94,6 +95,7 @@ def names(path):
     odd = ["x", "/x", "./x", "x/", "g//a", "g/a/b", "g/é", b"g", "", ".", "/", "..", "x/y", "no/y"]
     odd += ["alias", "alias/b", "dangling", "far", "far/y", "far/no", "kind", "g/empty", 1, "g/."]
     odd += [np.str_("g/a"), np.str_("no"), np.bytes_(b"x"), "g/é".encode(), b""]
+    odd += ["back", "back/z"]
     with File(path) as file:
         return [
             outcomes(
@@ -105,7 +107,7 @@ def names(path):
                 lambda: len(group[name]),  # noqa: B023
                 lambda: group[name][()],  # noqa: B023
             )
-            for group in (file, file["g"], file["alias"])
+            for group in (file, file["g"], file["alias"], file["g\0ignored"])
             for name in [*odd, "a", "z", "b"]
         ]
 
@@ -165,6 +167,30 @@ def after_close(path):
     x = one["x"]
     x.file.close()
     return seen, bool(one), bool(x), outcome(other["x"].__getitem__, 1)
+
+
+def closed_by_identifier(path):
+    seen = []
+    for close in (lambda file: file.id.close(), lambda file: File(file.id).close()):
+        file = File(path)
+        x = file["x"]
+        seen += [x.name, file.name, x.id.close(), x.name, bool(x), close(file), bool(file)]
+        seen += [outcome(getattr, file, name) for name in ("name", "filename", "mode")]
+    return seen
+
+
+def after_closing_the_file_with_the_link(path):
+    with File(path) as file:
+        z = file["back/z"]
+    return outcomes(lambda: (bool(z), z.name, z[()]))
+
+
+def name_once_the_file_has_gone(path):
+    shutil.copy(path, copy := f"{path}.copy")
+    settle()
+    with File(copy) as file:
+        x = file["x"]
+        return x.name, os.remove(copy), x.name, file.filename
 
 
 class WithDots(File):
@@ -238,6 +264,7 @@ def threads(path):
 
 SCENARIOS = [
     *(names, structure, renamed_fields, after_close, subclass, ways_to_open),
+    *(closed_by_identifier, after_closing_the_file_with_the_link, name_once_the_file_has_gone),
     *(writing_to_what_is_being_read, threads),
 ]
 
