@@ -39,9 +39,7 @@ class _Grid(NamedTuple):
 
 
 @lru_cache(maxsize=1024)  # A file may have a dataset for each sample, and few layouts among them.
-def _grid(layout: ArrayLayout) -> _Grid:
-    assert layout.chunks
-    shape, chunks, size = layout.shape, layout.chunks, layout.dtype.itemsize
+def _grid(shape: tuple[int, ...], chunks: tuple[int, ...], size: int) -> _Grid:
     counts = tuple(-(-n // step) for n, step in zip(shape, chunks, strict=True))
     strides = tuple(math.prod(counts[i + 1 :]) for i in range(len(counts)))
     shape = tuple(map(min, chunks, shape))
@@ -55,7 +53,8 @@ class Decoder:
         assert layout.chunks
         self.name, self.layout, self.memory = name, layout, mapped.memory
         self.chunks = layout.chunks
-        self.counts, self.strides, self.shape, self.item, self.chunk_bytes = _grid(layout)
+        grid = _grid(layout.shape, layout.chunks, layout.dtype.itemsize)
+        self.counts, self.strides, self.shape, self.item, self.chunk_bytes = grid
         self.pipeline = Pipeline.undoing(layout.filters, self.chunk_bytes)
         self.index: np.ndarray | None = None
         """Each chunk's offset and size in the file. An offset of 0 leaves that chunk to HDF5."""
@@ -67,9 +66,9 @@ class Decoder:
         self.listable = bool(listable and self.pipeline and self.pipeline.verifies)
         self._reads_before_listing = math.inf
         if self.listable:
-            weight = self.chunk_bytes // _SMALL_CHUNK_BYTES or 1
+            weight = max(1, self.chunk_bytes // _SMALL_CHUNK_BYTES)
             self._reads_before_listing = count * _READS_PER_ENTRY / weight
-            if layout.filters:  # Decoded chunks are cached, so a few may be all that is read.
+            if layout.filtered:  # Decoded chunks are cached, so a few may be all that is read.
                 self._reads_before_listing += _READS_PER_LISTING
 
     def expect(self, file: Source, reads: int) -> np.ndarray | None:
