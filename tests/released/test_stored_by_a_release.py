@@ -6,20 +6,20 @@ commit is taken from git history, and writes it afresh.
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from harness import ROOT, SUPPORT, Project
+from harness import ROOT, SUPPORT
 
 RELEASES = {
     1: "8174e10df842b2dd12f5c97ae9f64a082ec03ec5",
-    2: "2fb6729d12594081f355ec730b6790fe42caa830",
+    2: "d511114b9cec3b0b8ff167fb59cf681af10afed7",
 }
 """By the newest format that each stores."""
-PROGRAM = Path(__file__).parent / "programs" / "pinned.py"
+PROGRAMS = Path(__file__).parent / "programs"
 # Format 1's safeloader::eval averaged its batches' means, so it and later steps have new ids.
 CORRECTED_IDS = {
     f"{config}/{step}" for config in ("quickstart", "own_file") for step in ("evaluate", "report")
@@ -28,31 +28,60 @@ CORRECTED_IDS = {
 pytestmark = [pytest.mark.slow]
 
 
-@pytest.fixture(scope="module", params=RELEASES)
-def seen(request, tmp_path_factory):
-    release = tmp_path_factory.mktemp("release")
-    command = ["git", "archive", RELEASES[request.param], "tango_safeloader", "configs"]
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-    assert not archive.returncode, f"This test needs the whole git history: {archive.stderr}"
-    subprocess.run(["tar", "-x"], cwd=release, input=archive.stdout, check=True)
-    project, found = Project(tmp_path_factory.mktemp("project")), {}
+@pytest.fixture(scope="module")
+def releases(tmp_path_factory):
+    """The folder of each release, by its format."""
+    folders = {number: tmp_path_factory.mktemp("release") for number in RELEASES}
+    for number, folder in folders.items():
+        command = ["git", "archive", RELEASES[number], "tango_safeloader", "configs"]
+        archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+        assert not archive.returncode, f"This test needs the whole git history: {archive.stderr}"
+        subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    return folders
+
+
+def run(project, package, program, *arguments, **options):
+    env = {
+        "PYTHONPATH": os.pathsep.join(map(str, (package, SUPPORT))),
+        "XDG_CACHE_HOME": str(project.folder / "cache"),
+    }
+    return project.run(sys.executable, PROGRAMS / program, *arguments, env=env, **options)
+
+
+def then_and_now(project, release, program, *arguments):
     for action, package in (("store", release), ("load", ROOT)):
-        env = {
-            "PYTHONPATH": os.pathsep.join(map(str, (package, SUPPORT))),
-            "XDG_CACHE_HOME": str(project.folder / "cache"),
-        }
-        arguments = action, release / "configs", str(request.param)
-        project.run(sys.executable, PROGRAM, *arguments, env=env)
-        found[action] = json.loads((project.folder / f"{action}.json").read_text())
-    project.assert_nothing_left()
-    assert found["store"]["package"].startswith(str(release))
-    assert found["load"]["package"].startswith(str(ROOT))
-    return SimpleNamespace(then=found["store"], now=found["load"], format=request.param)
+        run(project, package, program, action, *arguments)
+        yield json.loads((project.folder / f"{action}.json").read_text())
 
 
-def test_results_ids_and_streams_are_as_released(seen):
-    assert [name for name, right in seen.now["results"]["handles"].items() if not right] == []
-    assert seen.now["results"] == seen.then["results"]
-    changed = {name for name, id in seen.then["ids"].items() if seen.now["ids"][name] != id}
-    assert changed == (CORRECTED_IDS if seen.format == 1 else set())
-    assert seen.now["streams"] == seen.then["streams"]
+@pytest.mark.parametrize("format", RELEASES)
+def test_results_ids_and_streams_are_as_released(project, releases, format):
+    release = releases[format]
+    then, now = then_and_now(project, release, "pinned.py", release / "configs", format)
+    assert then["package"].startswith(str(release))
+    assert now["package"].startswith(str(ROOT))
+    assert [name for name, right in now["results"]["handles"].items() if not right] == []
+    assert now["results"] == then["results"]
+    changed = {name for name, id in then["ids"].items() if now["ids"][name] != id}
+    assert changed == (CORRECTED_IDS if format == 1 else set())
+    assert now["streams"] == then["streams"]
+
+
+def test_every_stored_name_leads_to_what_it_did(project, releases):
+    then, now = then_and_now(project, releases[2], "every_name.py")
+    assert now == then
+    assert now["objects"]["public"] and now["objects"]["errors"]
+    assert now["objects"]["views"] == [[2, 3, 4, -1, 6, 7], [4, -1, 6, 7]]
+
+
+@pytest.mark.parametrize("format", RELEASES)
+def test_a_killed_run_goes_on_from_its_checkpoint(project, releases, format):
+    def steps_and_weights(output):
+        return re.findall(r"^step (\d+)", output, re.M), re.findall(r"^weights .*", output, re.M)
+
+    quiet = {"stderr": subprocess.DEVNULL}
+    unbroken = run(project, releases[format], "killed_run.py", "unbroken", **quiet)
+    run(project, releases[format], "killed_run.py", "killed", 7, fails=True)
+    resumed = run(project, ROOT, "killed_run.py", "killed", **quiet)
+    steps, (weights,) = steps_and_weights(unbroken)
+    assert steps_and_weights(resumed) == (steps[7:], [weights])
