@@ -12,7 +12,7 @@ from benchmarks.measure import Contender, Effort, compare
 from benchmarks.results import Row, Score
 from benchmarks.throughput import Job
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader
-from tango_safeloader.machine import usable_cpus
+from tango_safeloader._util.machine import usable_cpus
 
 OURS = "ours"
 _ROOMY_CACHE = 256 << 20

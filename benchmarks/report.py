@@ -12,7 +12,7 @@ import h5py
 import psutil
 
 from benchmarks.results import Row, Score
-from tango_safeloader.machine import usable_cpus
+from tango_safeloader._util.machine import usable_cpus
 
 DOCS = Path(__file__).parents[1] / "docs" / "performance.md"
 _START, _END = "<!-- results: start -->", "<!-- results: end -->"

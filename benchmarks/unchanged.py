@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from benchmarks.measure import Effort
 from benchmarks.results import Row, Score
 from tango_safeloader import SafeDataLoader
-from tango_safeloader.storage import cache
+from tango_safeloader._hdf5.chunks import cache
 
 _SENSORS = ("action", "reward", "state/arm", "state/hand", "state/view")
 _EPISODES, _STEPS, _WINDOW = 200, 49, 10

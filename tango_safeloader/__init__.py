@@ -1,21 +1,31 @@
 """DataLoader workers for AI2 Tango that accept any dataset.
 
 Importing this package registers its steps and its loader, and lets open handles be pickled.
+
+No folder below has an ``__init__.py``. For each that had one, ``tango run -i`` would also import a
+top-level module of the same name, and so run a file of the user's.
 """
 
-from tango_safeloader import compat  # noqa: F401
-from tango_safeloader.datasets.dataset import HDF5Dataset
-from tango_safeloader.errors import Problem, UnpicklableError
-from tango_safeloader.handles import lazy, register_handle
-from tango_safeloader.loading.collate import PadCollator, SafeCollator
-from tango_safeloader.loading.field_samplers import BalancedSampler, BucketBatchSampler
-from tango_safeloader.loading.loader import SafeDataLoader
-from tango_safeloader.loading.samplers import BlockShuffleSampler
-from tango_safeloader.pickling.checker import Report, check
-from tango_safeloader.pickling.portable import portable
-from tango_safeloader.steps import hdf5_step, predict, tango_fixes, torch_steps  # noqa: F401
-from tango_safeloader.steps.mixin import SafeLoaderStep, safeloader_step
-from tango_safeloader.workers.context import get_context
+from tango_safeloader._util import compat  # noqa: F401  (First, as it checks what the rest uses.)
+
+# isort: split
+from tango_safeloader import _stored_names
+from tango_safeloader._dataset.dataset import HDF5Dataset
+from tango_safeloader._handles import builtin as _builtin
+from tango_safeloader._handles import registration as _registration
+from tango_safeloader._handles.custom import lazy, register_handle
+from tango_safeloader._loader.collate import PadCollator, SafeCollator
+from tango_safeloader._loader.loader import SafeDataLoader
+from tango_safeloader._loader.samplers.by_field import BalancedSampler, BucketBatchSampler
+from tango_safeloader._loader.samplers.ordered import BlockShuffleSampler
+from tango_safeloader._pickling.check.checker import Report, check
+from tango_safeloader._pickling.portable import portable
+from tango_safeloader._steps import tango_fixes as _tango_fixes
+from tango_safeloader._steps.hdf5 import hdf5_step  # noqa: F401  (It registers its step.)
+from tango_safeloader._steps.mixin import SafeLoaderStep, safeloader_step
+from tango_safeloader._steps.model import predict, torch_steps  # noqa: F401  (So do these.)
+from tango_safeloader._util.errors import Problem, UnpicklableError
+from tango_safeloader._workers.start.context import get_context
 
 __all__ = [
     "BalancedSampler",
@@ -37,4 +47,6 @@ __all__ = [
     "safeloader_step",
 ]
 
-tango_fixes.apply()
+_stored_names.install()
+_registration.install(_builtin.KINDS)
+_tango_fixes.apply()

@@ -8,7 +8,7 @@ import torch
 from tango.integrations.torch import Model
 from tango.step import Step
 
-from tango_safeloader.errors import InputError
+from tango_safeloader._util.errors import InputError
 
 _UNLABELLED = -100  # torch's loss skips these rows.
 

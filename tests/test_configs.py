@@ -11,8 +11,8 @@ import rjsonnet
 import torch
 from harness import ROOT
 
+from tango_safeloader._util.errors import InputError
 from tango_safeloader.demo import Classifier
-from tango_safeloader.errors import InputError
 
 VARIABLES = {"path": "digits.h5", "x": "/images", "y": "labels", "classes": "10"}
 

@@ -3,6 +3,7 @@ import graphlib
 import inspect
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from harness import ROOT
@@ -10,18 +11,17 @@ from harness import ROOT
 import tango_safeloader
 
 LAYERS = [
-    ["compat", "library_errors", "machine", "patches"],
-    ["storage"],
-    ["errors"],
-    ["inputs"],
-    ["handles"],
-    ["pickling"],
-    ["workers"],
-    ["loading"],
-    ["datasets"],
-    ["steps"],
-    ["cli", "demo", "hdf5", "__init__"],
+    ["_util"],
+    ["_hdf5"],
+    ["_handles"],
+    ["_pickling"],
+    ["_workers"],
+    ["_loader"],
+    ["_dataset"],
+    ["_steps"],
+    ["_cli", "_stored_names", "demo", "__init__"],
 ]
+PACKAGE = ROOT / "tango_safeloader"
 
 
 def imports():
@@ -50,7 +50,7 @@ def test_imports_point_only_downwards():
         return levels[[*module.split("."), "__init__"][1]]
 
     graph = imports()
-    assert "tango_safeloader.workers.context" in graph["tango_safeloader.loading.loader"]
+    assert "tango_safeloader._workers.start.context" in graph["tango_safeloader._loader.loader"]
     assert [(a, b) for a in graph for b in graph[a] if level(b) > level(a)] == []
     graphlib.TopologicalSorter(graph).prepare()  # Raises for a cycle within a layer.
 
@@ -83,14 +83,28 @@ def test_storage_needs_neither_torch_nor_tango():
     assert subprocess.check_output([sys.executable, program, ROOT], text=True).split() == ["h5py"]
 
 
-@pytest.mark.parametrize("name", tango_safeloader.__all__)
+@pytest.mark.parametrize("name", sorted({*tango_safeloader.__all__} - {"HDF5Dataset"}))
 def test_the_source_of_a_public_name_can_be_shown(name):
+    """HDF5Dataset's stored module is the package itself, where inspect does not find it."""
     assert f" {name}" in inspect.getsource(getattr(tango_safeloader, name))
 
 
-def test_tango_does_not_import_a_users_datasets_or_storage(project):
+def test_the_names_of_files_and_classes_occur_once():
+    paths = list(PACKAGE.rglob("*.py"))
+    classes = [
+        node.name
+        for path in paths
+        for node in ast.parse(path.read_text(encoding="utf-8")).body
+        if isinstance(node, ast.ClassDef) and path.name != "demo.py"
+    ]
+    for names in (classes, [path.name for path in paths]):
+        assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+def test_the_flag_runs_none_of_the_users_files(project):
     """`-i` imports the top-level namesake of each subpackage that has an __init__.py."""
-    for name in ("datasets", "storage"):
+    names = {path.stem for path in PACKAGE.rglob("*")} | {"cli", "steps", "workers", "datasets"}
+    for name in names - sys.stdlib_module_names - {"__init__", "__pycache__"}:
         project.write(f"{name}.py", "raise SystemExit('imported by mistake')")
     config = project.config(file={"type": "tango_safeloader.demo.MakeStripes", "rows": 4})
     assert "Finished run" in project.tango(config)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from toy import Calls
 
-from tango_safeloader import library_errors
+from tango_safeloader._util import library_errors
 
 
 def raised(function, *args, **kwargs):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tango_safeloader.machine import available_memory, has_stable_inodes, usable_cpus
+from tango_safeloader._util.machine import available_memory, has_stable_inodes, usable_cpus
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two CPUs"

@@ -4,8 +4,7 @@ from types import SimpleNamespace
 import pytest
 from harness import ROOT
 
-from tango_safeloader import patches
-from tango_safeloader.patches import Patch
+from tango_safeloader._util.patch import Patch
 
 PACKAGE = ROOT / "tango_safeloader"
 
@@ -14,19 +13,14 @@ def modules_with(pattern):
     return {
         ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
         for path in PACKAGE.rglob("*.py")
-        if path.name != "patches.py" and re.search(pattern, path.read_text(encoding="utf-8"))
+        if re.search(pattern, path.read_text(encoding="utf-8"))
     }
 
 
-def test_the_tables_list_exactly_the_modules_that_change_something():
-    changing = r"\bPatch\(|copyreg\.pickle\(|root\.addFilter\(|meta_path\.insert\("
-    assert modules_with(changing) == {change.module for change in patches.CHANGES}
-    assert modules_with(r"\bat_fork\(") == patches.FORK_HOOKS.keys()
-    assert modules_with("register_at_fork") == set()
-
-
 def test_only_one_module_matches_the_text_of_errors():
-    assert modules_with(r'" (not )?in str\(error\)|str\(error\)\.startswith') == {"library_errors"}
+    assert modules_with(r'" (not )?in str\(error\)|str\(error\)\.startswith') == {
+        "_util.library_errors"
+    }
 
 
 @pytest.fixture

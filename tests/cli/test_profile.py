@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 from harness import ref
 
-from tango_safeloader.cli import main
+from tango_safeloader._cli.main import main
 
 QUICK = ("--workers", "0", "--seconds", "0.05")
 

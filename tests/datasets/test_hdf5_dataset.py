@@ -15,16 +15,16 @@ from tango.common.det_hash import det_hash
 from torch.utils.data import Subset
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader, lazy
-from tango_safeloader.datasets.links import files_behind
-from tango_safeloader.datasets.paths import expand_paths
-from tango_safeloader.errors import (
+from tango_safeloader._dataset.files.links import files_behind
+from tango_safeloader._dataset.files.paths import expand_paths
+from tango_safeloader._hdf5.io.open_files import file_bound
+from tango_safeloader._util.errors import (
     HandleError,
     InputError,
     MissingFileError,
     SafeLoaderWarning,
     UnpicklableError,
 )
-from tango_safeloader.storage.open_files import file_bound
 
 GZIP = dict(chunks=(8, 512), compression="gzip")
 STORAGE = pytest.mark.parametrize("storage", [{}, GZIP], ids=["contiguous", "gzip"])

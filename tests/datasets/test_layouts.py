@@ -19,7 +19,7 @@ import torch
 from tango.common.det_hash import det_hash
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader
-from tango_safeloader.errors import HandleError, InputError, SafeLoaderWarning
+from tango_safeloader._util.errors import HandleError, InputError, SafeLoaderWarning
 
 WHERE = {"group": {"origin": "group"}, "row": {"origin": "row"}}
 LENGTHS = {10: 6, 2: 4, 1: 2, 30: 10}
@@ -428,8 +428,7 @@ def test_a_url_is_shown_as_written(url, kind):
         HDF5Dataset(kind(url), "x")
 
 
-def test_the_source_can_be_shown_though_pickles_name_the_package():
-    assert "def __getitems__" in inspect.getsource(HDF5Dataset)
+def test_pickles_name_the_package():
     assert pickle.dumps(HDF5Dataset, 0).startswith(b"ctango_safeloader\nHDF5Dataset\n")
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader
-from tango_safeloader.errors import SafeLoaderWarning
+from tango_safeloader._util.errors import SafeLoaderWarning
 
 
 def only_batch(dataset):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tango_safeloader import HDF5Dataset, SafeCollator
-from tango_safeloader.errors import InputError
-from tango_safeloader.loading.columnar import columnar_source
+from tango_safeloader._loader.columnar import columnar_source
+from tango_safeloader._util.errors import InputError
 
 ORIGIN = {name: {"origin": name} for name in ("file", "group", "row")}
 FIELDS = {

@@ -16,9 +16,9 @@ import pytest
 from handle_cases import CASES, ROWS, Cases
 
 from tango_safeloader import SafeDataLoader, check, portable
-from tango_safeloader.handles import table
-from tango_safeloader.handles.families.maps import recipe_for_memory
-from tango_safeloader.handles.proxy import reduction
+from tango_safeloader._handles import kind_table
+from tango_safeloader._handles.kinds.maps import recipe_for_memory
+from tango_safeloader._handles.proxy import reduction
 
 STORES = [name for name, case in CASES.items() if case.store]
 
@@ -92,9 +92,11 @@ def test_no_optional_library_is_imported_for_the_user(project):
     assert project.script("optional_libraries.py") == "\n0\n"
 
 
-@pytest.mark.parametrize("kind", [kind for kind in table.kinds() if kind.cls], ids=lambda k: k.name)
+@pytest.mark.parametrize(
+    "kind", [kind for kind in kind_table.kinds() if kind.cls], ids=lambda k: k.name
+)
 def test_the_installed_libraries_have_each_class_in_the_table(kind):
-    assert table.kind_of(kind.real_class()).name == kind.name
+    assert kind_table.kind_of(kind.real_class()).name == kind.name
 
 
 def carried(obj):

@@ -17,9 +17,9 @@ import pytest
 from handle_cases import CASES, ROWS
 
 from tango_safeloader import SafeDataLoader, lazy, register_handle
-from tango_safeloader.errors import HandleError, InputError, ReadOnlyError, Refusal
-from tango_safeloader.handles.proxy import is_proxy
-from tango_safeloader.storage.open_files import file_bound
+from tango_safeloader._handles.proxy import is_proxy
+from tango_safeloader._hdf5.io.open_files import file_bound
+from tango_safeloader._util.errors import HandleError, InputError, ReadOnlyError, Refusal
 
 
 @pytest.fixture(autouse=True)

@@ -30,8 +30,8 @@ from handle_cases import CASES, ROWS, closing, deleted, shut, written
 from tango.common.det_hash import det_hash
 
 from tango_safeloader import check, lazy
-from tango_safeloader.errors import HandleError, OpenForWriting, Refusal, SafeLoaderWarning
-from tango_safeloader.handles.proxy import recipe_of
+from tango_safeloader._handles.proxy import recipe_of
+from tango_safeloader._util.errors import HandleError, OpenForWriting, Refusal, SafeLoaderWarning
 
 
 @pytest.fixture(autouse=True)

@@ -20,9 +20,9 @@ import pytest
 from handle_cases import inside
 
 from tango_safeloader import lazy
-from tango_safeloader.errors import HandleError, Refusal
-from tango_safeloader.handles.families import sqlite
-from tango_safeloader.storage import identity
+from tango_safeloader._handles.kinds import sqlite
+from tango_safeloader._hdf5.io import identity
+from tango_safeloader._util.errors import HandleError, Refusal
 
 
 @pytest.fixture(autouse=True)

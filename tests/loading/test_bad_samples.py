@@ -14,7 +14,7 @@ import toy
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader
-from tango_safeloader.errors import InputError, SafeLoaderWarning, SampleError, WorkerError
+from tango_safeloader._util.errors import InputError, SafeLoaderWarning, SampleError, WorkerError
 
 ANY_WORKERS = pytest.mark.parametrize("workers", [0, 2])
 

@@ -9,8 +9,8 @@ from tango.integrations.torch import ConcatTensorDictsCollator, DataCollator
 from torch.utils.data import default_collate
 
 from tango_safeloader import HDF5Dataset, SafeCollator, SafeDataLoader
-from tango_safeloader.loading.collate import PadCollator
-from tango_safeloader.loading.components import check_arguments
+from tango_safeloader._loader.collate import PadCollator
+from tango_safeloader._loader.components import check_arguments
 
 
 def assert_same(ours, expected):

@@ -18,6 +18,7 @@ from torch.utils.data import get_worker_info
 
 import tango_safeloader
 from tango_safeloader import HDF5Dataset, SafeDataLoader, SafeLoaderStep, portable
+from tango_safeloader._util.machine import usable_cpus
 
 
 def from_config(dataset, **keys):
@@ -37,7 +38,7 @@ def test_counts_are_read_as_configs_spell_them(given, count):
 
 
 def test_auto_is_the_usable_cpus():
-    expected = tango_safeloader.machine.usable_cpus()
+    expected = usable_cpus()
     assert from_config(range(4), num_workers="Auto").num_workers == expected
 
 

@@ -14,11 +14,11 @@ from torchdata.stateful_dataloader import sampler as torchdata_samplers
 from torchdata.stateful_dataloader.stateful import Stateful
 
 from tango_safeloader import BlockShuffleSampler, SafeDataLoader, SafeLoaderStep
-from tango_safeloader.errors import InputError, SafeLoaderWarning
-from tango_safeloader.loading.field_samplers import BalancedSampler, BucketBatchSampler
+from tango_safeloader._loader.samplers.by_field import BalancedSampler, BucketBatchSampler
+from tango_safeloader._util.errors import InputError, SafeLoaderWarning
 
 ROWS = range(14)
-pytestmark = pytest.mark.filterwarnings("error::tango_safeloader.errors.SafeLoaderWarning")
+pytestmark = pytest.mark.filterwarnings("error::tango_safeloader._util.errors.SafeLoaderWarning")
 
 
 class Own:

@@ -14,9 +14,9 @@ from tango.integrations.torch import DataLoader, Sampler
 from torch.utils.data import ConcatDataset, DistributedSampler, Subset, TensorDataset
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader
-from tango_safeloader.loading import samplers
-from tango_safeloader.loading.components import check_arguments
-from tango_safeloader.loading.field_samplers import BalancedSampler, BucketBatchSampler
+from tango_safeloader._loader.components import check_arguments
+from tango_safeloader._loader.samplers import ordered
+from tango_safeloader._loader.samplers.by_field import BalancedSampler, BucketBatchSampler
 
 LABELS = [0] * 40 + [1] * 15 + [2] * 5
 LENGTHS = [1 + index * 7 % 20 for index in range(60)]
@@ -197,7 +197,7 @@ def test_samplers_states_and_huge_datasets_on_two_real_ranks(project):
 def test_a_shard_has_the_order_of_torchs_distributed_sampler(shuffle, size):
     for rank in range(3):
         arguments = range(size), 3, rank, shuffle, 5
-        assert list(samplers.Shard(*arguments)) == list(DistributedSampler(*arguments))
+        assert list(ordered.Shard(*arguments)) == list(DistributedSampler(*arguments))
 
 
 @pytest.mark.parametrize("size", [10**11, 2**62, 2**63 - 1])
@@ -218,7 +218,7 @@ def test_a_huge_dataset_is_read_in_order_or_shuffled_and_resumed(size, batch_siz
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000, 4097])
 def test_a_computed_order_is_a_permutation(size):
-    order = samplers.HugeOrder(size, 7, range(size))[:]
+    order = ordered.HugeOrder(size, 7, range(size))[:]
     assert sorted(order) == list(range(size))
     assert size < 1000 or abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.1
 
@@ -228,7 +228,7 @@ def test_an_order_that_cannot_fit_in_memory_is_refused(monkeypatch):
         BlockShuffleSampler(range(10**13), block_size=10)
     with pytest.raises(ValueError, match="BalancedSampler needs"):
         BalancedSampler(range(10**13), "y")
-    monkeypatch.setattr(samplers, "available_memory", lambda: 10**9)
+    monkeypatch.setattr(ordered, "available_memory", lambda: 10**9)
     with pytest.raises(ValueError, match=r"shuffle needs about 8\.0 GB"):
         next(iter(SafeDataLoader(range(10**9), shuffle=True)))
     with pytest.raises(ValueError, match=r"shuffle needs about 4\.8 GB"):

@@ -10,7 +10,7 @@ import toy
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tango_safeloader import SafeDataLoader, portable
-from tango_safeloader.errors import SafeLoaderWarning
+from tango_safeloader._util.errors import SafeLoaderWarning
 
 pytestmark = [
     pytest.mark.usefixtures("no_leaks"),

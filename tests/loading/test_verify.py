@@ -11,8 +11,8 @@ import toy
 from torch.utils.data import get_worker_info
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader, SafeLoaderStep
-from tango_safeloader.errors import SafeLoaderWarning, SampleError
-from tango_safeloader.loading.verify import difference
+from tango_safeloader._loader.reading.comparison import difference
+from tango_safeloader._util.errors import SafeLoaderWarning, SampleError
 
 
 class Forgetful:

@@ -10,7 +10,7 @@ import toy
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tango_safeloader import SafeDataLoader, check, get_context, portable
-from tango_safeloader.pickling import payload
+from tango_safeloader._pickling import payload
 
 
 def as_for_a_worker(obj):

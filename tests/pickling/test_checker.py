@@ -19,8 +19,8 @@ import torch
 import toy
 
 from tango_safeloader import SafeDataLoader, UnpicklableError, check, portable
-from tango_safeloader.pickling.checker import report_on
-from tango_safeloader.pickling.dry_run import DryRun
+from tango_safeloader._pickling.check.checker import report_on
+from tango_safeloader._pickling.check.dry_run import DryRun
 
 
 def generator():

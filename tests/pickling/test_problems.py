@@ -17,7 +17,7 @@ import toy
 from torch.utils.data import ConcatDataset, Subset
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader, UnpicklableError, check, lazy, portable
-from tango_safeloader.pickling.checker import Cures, problems_in
+from tango_safeloader._pickling.check.checker import Cures, problems_in
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="the messages offer fork"),

@@ -12,7 +12,7 @@ import h5py
 import pytest
 from tango import Step
 
-from tango_safeloader.errors import HandleError
+from tango_safeloader._util.errors import HandleError
 
 FIXTURES = Path(__file__).parent / "fixtures" / "cache_format_1"
 MODIFIED = 1_700_000_000

@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 from harness import ROOT, SUPPORT
 
+from tango_safeloader._stored_names import STORED_NAMES
+
 RELEASES = {
     1: "8174e10df842b2dd12f5c97ae9f64a082ec03ec5",
     2: "d511114b9cec3b0b8ff167fb59cf681af10afed7",
@@ -70,6 +72,11 @@ def test_results_ids_and_streams_are_as_released(project, releases, format):
 def test_every_stored_name_leads_to_what_it_did(project, releases):
     then, now = then_and_now(project, releases[2], "every_name.py")
     assert now == then
+    assert set(now["names"]) == {
+        f"tango_safeloader.{module}".rstrip(".") + f":{name}"
+        for module, (_, names) in STORED_NAMES.items()
+        for name in names.split()
+    }
     assert now["objects"]["public"] and now["objects"]["errors"]
     assert now["objects"]["views"] == [[2, 3, 4, -1, 6, 7], [4, -1, 6, 7]]
 

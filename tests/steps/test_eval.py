@@ -15,7 +15,6 @@ from tango.common.exceptions import ConfigurationError
 from tango.integrations.torch import EvalCallback, Model, TorchEvalStep
 from tango.workspaces import LocalWorkspace
 
-import tango_safeloader
 from tests.steps.running import run_step
 
 NUMBERS = [{"x": float(x)} for x in range(101)]
@@ -181,8 +180,8 @@ def test_one_line_gives_the_share_of_time_spent_waiting(tmp_path, caplog):
     assert text.endswith("batches.")
 
 
-def test_the_source_of_everything_public_can_be_shown():
+def test_the_source_of_each_step_can_be_shown():
     steps = [Step.by_name(name) for name in Step.list_available() if "safeloader::" in name]
     assert len(steps) == 4
-    for public in (*steps, *(getattr(tango_safeloader, n) for n in tango_safeloader.__all__)):
+    for public in steps:
         assert re.search(rf"(class|def) {public.__name__}\b", inspect.getsource(public))

@@ -11,7 +11,7 @@ from tango.common import Params
 from tango.common.exceptions import ConfigurationError
 from tango.workspaces import MemoryWorkspace
 
-from tango_safeloader.steps.hdf5_step import HDF5Step
+from tango_safeloader._steps.hdf5.hdf5_step import HDF5Step
 
 
 def data(**keys):

@@ -16,7 +16,7 @@ from tango.common.exceptions import ConfigurationError
 from tango.integrations.torch import Model
 from tango.workspaces import LocalWorkspace, MemoryWorkspace
 
-from tango_safeloader.steps.row_writer import RowWriter
+from tango_safeloader._steps.model.row_writer import RowWriter
 from tests.steps.running import make_step
 
 

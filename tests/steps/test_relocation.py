@@ -13,10 +13,10 @@ from tango.common.det_hash import det_hash
 from tango.workspaces import LocalWorkspace
 
 from tango_safeloader import HDF5Dataset
-from tango_safeloader.errors import HandleError, SafeLoaderWarning
-from tango_safeloader.steps.hdf5_step import HDF5Step
+from tango_safeloader._steps.hdf5.hdf5_step import HDF5Step
+from tango_safeloader._util.errors import HandleError, SafeLoaderWarning
 
-pytestmark = pytest.mark.filterwarnings("error::tango_safeloader.errors.SafeLoaderWarning")
+pytestmark = pytest.mark.filterwarnings("error::tango_safeloader._util.errors.SafeLoaderWarning")
 
 
 def write(path, values):

@@ -27,7 +27,7 @@ from tango_safeloader import (
     lazy,
     safeloader_step,
 )
-from tango_safeloader.errors import SafeLoaderWarning
+from tango_safeloader._util.errors import SafeLoaderWarning
 
 ENVIRONMENT = "TANGO_SAFELOADER_NUM_WORKERS"
 

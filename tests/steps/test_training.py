@@ -115,6 +115,6 @@ def test_two_torchrun_nodes(project):
     assert rows("own sampler", 0) == 2 * [list(range(11))]
     assert all(rank["shuffled"] == rank["no workers"] for rank in ranks)
     assert len({draw for rank in ranks for epoch in rank["shuffled"] for _, draw in epoch}) == 24
-    from tango_safeloader.machine import usable_cpus
+    from tango_safeloader._util.machine import usable_cpus
 
     assert [rank["auto"] for rank in ranks] == 2 * [usable_cpus()]  # Each node is a machine.

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 import torch
 
-from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader, machine
-from tango_safeloader.errors import SafeLoaderWarning
-from tango_safeloader.storage import shared_memory
-from tango_safeloader.storage.cache import cache_for
+from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader
+from tango_safeloader._hdf5.chunks.cache import cache_for
+from tango_safeloader._util import machine, shared_memory
+from tango_safeloader._util.errors import SafeLoaderWarning
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -111,7 +111,7 @@ def test_bands_too_large_for_the_cache_are_read_without(tmp_path, cache_bytes):
 
 
 def test_automatic_caches_are_one_within_a_quarter_of_this_ranks_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("tango_safeloader.storage.cache._automatic", None)
+    monkeypatch.setattr("tango_safeloader._hdf5.chunks.cache._automatic", None)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     allowed = machine.available_memory() / 4 / 8
     datasets = [make(tmp_path, cache_bytes="auto"), HDF5Dataset(tmp_path / "a.h5", "x")]

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from tango_safeloader import HDF5Dataset, lazy
-from tango_safeloader.errors import HandleError
-from tango_safeloader.loading.collate import SafeCollator
-from tango_safeloader.storage.chunked import ChunkedArray
+from tango_safeloader._hdf5.chunks.chunked import ChunkedArray
+from tango_safeloader._loader.collate import SafeCollator
+from tango_safeloader._util.errors import HandleError
 
 NUMBERS = "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16 g".split()  # noqa: SIM905
 

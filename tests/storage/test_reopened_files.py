@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from h5py import File
 
-from tango_safeloader.storage import open_files
+from tango_safeloader._hdf5.io import open_files
 from tests.storage.random_files import outcome
 from tests.storage.test_unchanged_h5py import (
     ROWS,

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tango_safeloader import SafeDataLoader, lazy
-from tango_safeloader.handles.families.hdf5_proxies import stored_file
-from tango_safeloader.storage.arrays import Array
-from tango_safeloader.storage.cache import cache_for
-from tango_safeloader.storage.chunked import ChunkedArray
+from tango_safeloader._handles.kinds.hdf5_proxies import stored_file
+from tango_safeloader._hdf5.arrays import Array
+from tango_safeloader._hdf5.chunks.cache import cache_for
+from tango_safeloader._hdf5.chunks.chunked import ChunkedArray
 from tests.storage.random_files import exact, observe, outcome, random_selection, write_file
 
 SEEDS = range(int(os.environ.get("HDF5_TEST_SEEDS", "4")))

@@ -14,7 +14,7 @@ from h5py import h5d, h5p, h5s, h5t
 from tango import Step
 
 from tango_safeloader import HDF5Dataset, lazy
-from tango_safeloader.errors import HandleError
+from tango_safeloader._util.errors import HandleError
 
 MAIN = "data/main.h5"
 

@@ -20,8 +20,9 @@ from h5py import File
 from h5py.h5f import OBJ_FILE
 
 from tango_safeloader import SafeDataLoader, lazy
-from tango_safeloader.errors import HandleError
-from tango_safeloader.storage import catalog, mapped_file, open_files
+from tango_safeloader._hdf5 import catalog
+from tango_safeloader._hdf5.io import mapped_file, open_files
+from tango_safeloader._util.errors import HandleError
 from tests.storage.random_files import outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -779,9 +780,3 @@ def test_the_catalog_grows_into_its_larger_tables():
 def test_a_filter_that_the_main_script_imported_reaches_workers(tmp_path):
     program = Path(__file__).with_name("programs") / "plugin_in_main.py"
     subprocess.run([sys.executable, program, tmp_path / "zstd.h5"], check=True)
-
-
-@pytest.mark.slow
-def test_storage_needs_neither_torch_nor_tango():
-    program = Path(__file__).with_name("programs") / "storage_alone.py"
-    subprocess.run([sys.executable, program], check=True)

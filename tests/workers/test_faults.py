@@ -21,7 +21,7 @@ import toy
 from harness import wait_until
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader, UnpicklableError, get_context, lazy
-from tango_safeloader.errors import HandleError, WorkerError
+from tango_safeloader._util.errors import HandleError, WorkerError
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and /proc"),
@@ -36,7 +36,7 @@ def values(loader):
 
 def fork_server():
     children = psutil.Process().children()
-    (server,) = [child for child in children if "workers.server" in " ".join(child.cmdline())]
+    (server,) = [child for child in children if "start.fork_server" in " ".join(child.cmdline())]
     return server
 
 

@@ -13,7 +13,7 @@ import h5py
 import pytest
 
 from tango_safeloader import SafeDataLoader
-from tango_safeloader.errors import SafeLoaderWarning, WorkerError
+from tango_safeloader._util.errors import SafeLoaderWarning, WorkerError
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -230,7 +230,7 @@ def test_a_value_that_cannot_be_sent_stays_as_imported(shop):
     assert list(loader) == [[None]]
 
 
-@pytest.mark.filterwarnings("error::tango_safeloader.errors.SafeLoaderWarning")
+@pytest.mark.filterwarnings("error::tango_safeloader._util.errors.SafeLoaderWarning")
 def test_what_only_the_constructor_or_nothing_reads_is_never_pickled(shop):
     class Model:
         def __reduce__(self):

@@ -12,7 +12,7 @@ import torch
 import toy
 
 from tango_safeloader import SafeDataLoader, get_context
-from tango_safeloader.workers.message_socket import MessageSocket, Selector, Topic
+from tango_safeloader._workers.message_socket import MessageSocket, Selector, Topic
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

@@ -40,6 +40,7 @@ ERRORS = {
     "SampleError WorkerError",
     "storage.errors": "HandleError Refusal SafeLoaderWarning",
 }
+STEPS = ("hdf5", "train", "eval", "predict")
 TEXTS = [{"tokens": [7] * (row % 5 + 1), "y": row % 3} for row in range(12)]
 
 
@@ -89,7 +90,8 @@ def loaders():
 
 
 def public_names():
-    return {name: getattr(tango_safeloader, name) for name in RELEASED_NAMES}
+    steps = {name: Step.by_name(f"safeloader::{name}") for name in STEPS}
+    return steps | {name: getattr(tango_safeloader, name) for name in RELEASED_NAMES}
 
 
 def error_classes():

@@ -5,7 +5,7 @@ import resource
 import psutil
 
 from tango_safeloader import HDF5Dataset
-from tango_safeloader.errors import HandleError
+from tango_safeloader._util.errors import HandleError
 
 limit = psutil.Process().memory_info().vms + (1 << 30)
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

@@ -1,0 +1,110 @@
+"""From what the user wrote to the files that will be read."""
+
+import glob
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import h5py
+
+from tango_safeloader._handles.custom import lazy
+from tango_safeloader._handles.kinds import hdf5_files
+from tango_safeloader._handles.proxy import is_proxy, location, unwrap
+from tango_safeloader._hdf5.io.identity import path_of
+from tango_safeloader._util.errors import (
+    InputError,
+    MissingFileError,
+    Refusal,
+    did_you_mean,
+    printable,
+)
+from tango_safeloader._util.inputs import refuse_url
+
+
+def expand_paths(paths: Any) -> list[str]:
+    """The absolute path of each file in a path, a glob, an open file or a list of those."""
+    return [entry if isinstance(entry, str) else _path_of_open(entry) for entry in _expand(paths)]
+
+
+def file_proxies(paths: Any) -> list[Any]:
+    """An unopened proxy for each file. Unlike a path, it can also stand for a file in memory."""
+    return [_proxy(entry) for entry in _expand(paths)]
+
+
+def file_path(file: Any) -> str:
+    """The path of a file's proxy, or else a description of where it is."""
+    recipe = file._proxy_slot.recipe
+    return recipe.files[0].path if recipe.files else location(recipe) or "a file in memory"
+
+
+def path_shown(file: Any) -> str:
+    return printable(file_path(file), one_line=True)
+
+
+def _expand(paths: Any) -> list[Any]:
+    single = isinstance(paths, (str, bytes, Mapping)) or not isinstance(paths, Iterable)
+    entries = [paths] if single else list(paths)
+    if not entries:
+        raise InputError(f"paths is empty: {paths!r}. Give at least one HDF5 file.")
+    return [match for entry in entries for match in _matches(entry)]
+
+
+def _matches(entry: Any) -> list[Any]:
+    if isinstance(entry, h5py.File):
+        return [entry]
+    if not isinstance(entry, (str, bytes, os.PathLike)):
+        raise InputError(
+            f"paths takes a path, a glob, an open h5py.File or a list of those; got {entry!r}."
+        )
+    written = os.fsdecode(entry)
+    pattern = os.path.expanduser(written)
+    path = os.path.abspath(pattern)
+    if os.path.isfile(path):  # Before globbing, as a name may hold brackets.
+        return [path]
+    # pathlib makes one slash of a URL's two.
+    refuse_url(written.replace(":/", "://", 1) if isinstance(entry, PurePath) else written)
+    if os.path.isdir(path):
+        example = os.path.join(written, "*.h5")
+        raise InputError(f"{written!r} is a folder. Name the files in it: {example!r}")
+    # The folder's own name may hold brackets too.
+    folder = os.path.dirname(pattern)
+    while folder != os.path.dirname(folder) and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    matches = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+    if files := sorted(map(os.path.abspath, filter(os.path.isfile, matches))):
+        return files
+    shown = printable(path, one_line=True)
+    if any(character in pattern for character in "*?["):
+        raise MissingFileError(f"No file matches {shown}.")
+    try:
+        hint = did_you_mean(os.path.basename(path), os.listdir(os.path.dirname(path)))
+    except OSError:
+        hint = ""
+    raise MissingFileError(f"There is no file {shown}.{hint}")
+
+
+def _proxy(entry: Any) -> Any:
+    if isinstance(entry, str):
+        return lazy(h5py.File, entry)
+    if is_proxy(entry):
+        return entry
+    _refuse_closed(entry)
+    try:
+        return hdf5_files.proxy_of(entry)
+    except Refusal as refusal:
+        raise InputError(f"Cannot use {entry!r}. {refusal}") from None
+
+
+def _path_of_open(file: h5py.File) -> str:
+    file = unwrap(file)
+    _refuse_closed(file)
+    try:
+        return path_of(file.filename, file.id.get_vfd_handle() if file.driver == "sec2" else None)
+    except Refusal:
+        raise InputError(f"{file!r} has no path on disk.") from None
+
+
+def _refuse_closed(file: h5py.File) -> None:
+    if not file:
+        raise InputError("paths holds a closed HDF5 file. Give its path, or keep it open.")

@@ -1,0 +1,97 @@
+"""How an HDF5 dataset is stored in its file."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from h5py import h5d, h5t
+
+from tango_safeloader._hdf5.io.mapped_file import MappedFile
+
+Filter = tuple[int, tuple[int, ...]]
+"""A filter's code, and its settings."""
+
+GIANT_CHUNK_BYTES = 1 << 30
+"""Chunks of this size are left to h5py."""
+_MAX_KNOWN = 256
+
+_known: "dict[Any, ArrayLayout]" = {}
+"""Recent layouts. Working one out is slow, and so is adding a new object to the catalog."""
+
+
+class ArrayLayout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: tuple[int, ...] | None = None
+    filters: tuple[Filter, ...] = ()
+    plain: bool = False
+    """Whether the stored bytes are those of ``dtype``, so that h5py is not needed to read them."""
+    widens: bool = False
+    """Whether an axis other than the first can grow."""
+    offset: int | None = None
+    """Where the values start in the file, if they are plain and contiguous."""
+
+    @property
+    def filtered(self) -> bool:
+        return bool(self.filters)
+
+    @property
+    def whole_rows(self) -> bool:
+        """Whether each chunk is a run of rows, laid out as they are in the array."""
+        return self.chunks is not None and self.chunks[1:] == self.shape[1:]
+
+    @property
+    def cacheable(self) -> bool:
+        """Whether a row costs more to read than to copy."""
+        if not (self.plain and self.chunks):
+            return False
+        return self.filtered or (self.chunks[0] > 1 and not self.whole_rows)
+
+
+def describe(dataset: h5d.DatasetID, file: MappedFile) -> tuple[ArrayLayout, int] | None:
+    """A layout without its offset, so that many datasets have the same, and that offset or 0.
+
+    ``None`` if the values are in other files, or if there is not even a shape. It goes by h5py's
+    low-level calls, which together cost less than one read of a ``Dataset``.
+    """
+    space = dataset.get_space()
+    if (shape := space.shape) is None:
+        return None
+    stored = dataset.get_type()
+    if (contiguous := _known.get(key := (file.type_names, stored.encode(), shape))) is None:
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        like = _known.get(key[:2]) or ArrayLayout(shape, stored.dtype, plain=_is_plain(stored))
+        contiguous = _known[key] = _known[key[:2]] = like._replace(shape=shape)
+    dtype, plain = contiguous.dtype, contiguous.plain
+    size = math.prod(shape) * dtype.itemsize
+    # After a user block, HDF5 gives an offset just below the superblock's where it has none.
+    if (offset := dataset.get_offset() or 0) > file.superblock:
+        whole = dataset.get_storage_size() >= size > 0 and offset + size <= file.size
+        return (contiguous, offset) if plain and whole else (ArrayLayout(shape, dtype), 0)
+    properties = dataset.get_create_plist()
+    storage = properties.get_layout()
+    if storage == h5d.VIRTUAL or properties.get_external_count():
+        return None
+    if storage != h5d.CHUNKED:
+        return ArrayLayout(shape, dtype), 0
+    widens = space.get_simple_extent_dims(True)[1:] != shape[1:]
+    chunks, filters = properties.get_chunk(), filters_of(properties)
+    plain = plain and size > 0 and math.prod(chunks) * dtype.itemsize < GIANT_CHUNK_BYTES
+    chunked = ArrayLayout(shape, dtype, chunks, filters, plain, widens)
+    if len(_known) < _MAX_KNOWN:
+        chunked = _known.setdefault((key, chunks, filters, widens), chunked)
+    return chunked, 0
+
+
+def filters_of(properties: Any) -> tuple[Filter, ...]:
+    found = map(properties.get_filter, range(properties.get_nfilters()))
+    return tuple((code, settings) for code, _, settings, _ in found)
+
+
+def _is_plain(stored: h5t.TypeID) -> bool:
+    dtype = stored.dtype
+    if dtype.hasobject or dtype.subdtype or dtype.kind not in "biufcSV":
+        return False
+    # HDF5 converts some types on the way, such as 12 bits in 16, or text padded with spaces.
+    return bool(stored == h5t.py_create(dtype, logical=True))

@@ -1,0 +1,219 @@
+"""``check()``: everything that would stop an object from reaching a worker, by name."""
+
+import collections
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tango_safeloader._handles import held_files, kind_table
+from tango_safeloader._handles.proxy import is_proxy, location
+from tango_safeloader._handles.recipe import Recipe
+from tango_safeloader._pickling.check.dry_run import SAMPLE, DryRun, StockDryRun, first_elements
+from tango_safeloader._pickling.check.problems import Cures as Cures
+from tango_safeloader._pickling.check.problems import class_of as class_of
+from tango_safeloader._pickling.check.problems import (
+    path_of,
+    problems_at,
+    type_name,
+    visible,
+    with_fork,
+)
+from tango_safeloader._util import object_graph
+from tango_safeloader._util.errors import Problem, Refusal, UnpicklableError, format_problems
+from tango_safeloader._util.object_graph import Place
+
+FORK_HAZARD = "Forked workers would share its state, and could silently read wrong data."
+
+_LARGE_PAYLOAD = 100 << 20
+# Kinds of handle that share nothing with a forked child but the position in their file.
+_POSITION_ONLY = ("file.", "zip.", "tar.", "npz.", "arrow.", "netcdf.", "hdf5.")
+
+
+@dataclass(frozen=True)
+class Handle:
+    """A live handle that each worker will reopen."""
+
+    path: str
+    type_name: str
+    location: str
+
+
+@dataclass
+class Report:
+    name: str
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    handles: list[Handle] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def raise_if_failed(self, step: str | None = None) -> None:
+        if self.problems:
+            raise UnpicklableError.listing(self.problems, step)
+
+    def __str__(self) -> str:
+        sections = {
+            "Problems": format_problems(self.problems),
+            "Warnings": format_problems(self.warnings),
+            "Reopened in each worker": format_handles(self.handles),
+        }
+        lines = [f"{self.name} {'can' if self.ok else 'cannot'} be sent to DataLoader workers."]
+        return "\n".join(lines + [f"{title}:\n{text}" for title, text in sections.items() if text])
+
+
+def format_handles(handles: list[Handle]) -> str:
+    return format_problems(
+        [Problem(h.path, h.type_name, h.location or "In memory.", "") for h in handles]
+    )
+
+
+def check(obj: Any, name: str = "dataset") -> Report:
+    """Find out whether ``obj`` can be sent to a worker, without changing it.
+
+    It is pickled and unpickled in this process, so its own ``__getstate__`` and ``__setstate__``
+    run, the latter on a copy.
+    """
+    return report_on(DryRun(obj), name)
+
+
+def report_on(dry_run: DryRun, name: str, cures: Cures = Cures.LAZY_OR_FORK) -> Report:
+    size = dry_run.pickle_and_load()
+    cures = min(cures, Cures.LAZY) if isinstance(dry_run, StockDryRun) else cures
+    report = Report(name, list(_problems(dry_run, name, cures)), list(fork_hazards(dry_run, name)))
+    if size >= _LARGE_PAYLOAD:
+        report.warnings.append(_size_warning(dry_run, name, size))
+    for place in _handles(dry_run):
+        where = location(dry_run.recipes[id(place.obj)])
+        report.handles.append(Handle(path_of(visible(place), name), type_name(place.obj), where))
+    return report
+
+
+def problems_in(obj: Any, name: str, cures: Cures) -> list[Problem]:
+    """Why ``obj`` cannot be pickled, with only those cures that help where it was going."""
+    dry_run = DryRun(obj)
+    dry_run.pickle_and_load()
+    return list(_problems(dry_run, name, cures))
+
+
+def fork_hazards(dry_run: DryRun, name: str) -> Iterator[Problem]:
+    """The handles that forked workers would share, and corrupt."""
+    for place in _handles(dry_run):
+        if _is_fork_hazard(dry_run, place.obj):
+            fix = "Use any start_method but 'fork', or open it with lazy()."
+            yield Problem(path_of(visible(place), name), type_name(place.obj), FORK_HAZARD, fix)
+
+
+def refusals(dry_run: DryRun, name: str, category: type[Refusal]) -> list[Problem]:
+    """Those of one category. A function's globals are left out, as Tango's cache leaves them."""
+    failed = [
+        (place, error)
+        for place, error in _failed(dry_run)
+        if isinstance(error, category) and "__globals__" not in place.path("")
+    ]
+    return list(problems_at(failed, name, Cures.NONE))
+
+
+def _is_fork_hazard(dry_run: DryRun, handle: Any) -> bool:
+    if is_proxy(handle) and handle._proxy_slot.kind.shared:  # The child opens it again.
+        return False
+    recipe = dry_run.recipes[id(handle)]
+    kind = kind_table.named(recipe.kind)
+    hdf5 = kind.name.startswith("hdf5") and not is_proxy(handle)
+    over_python_file = hdf5 and getattr(getattr(handle, "file", None), "driver", None) == "fileobj"
+    if kind.fork_safe and not over_python_file:
+        return False
+    # Each forked worker gets its own position in a read-only file, on systems that list open
+    # files. On the others, every file counts as open for writing.
+    shares_position = any(map(held_files.is_open_for_writing, _files_behind(dry_run, recipe)))
+    return shares_position or not kind.name.startswith(_POSITION_ONLY)
+
+
+def _files_behind(dry_run: DryRun, recipe: Recipe) -> Iterator[str]:
+    yield from (stamp.path for stamp in recipe.files)
+    for part in recipe.parts:
+        if id(part) in dry_run.recipes:
+            yield from _files_behind(dry_run, dry_run.recipes[id(part)])
+
+
+def _handles(dry_run: DryRun) -> Iterator[Place]:
+    """The user's own handles, without those that recipes add as parts."""
+
+    def is_handle(place: Place) -> bool:
+        recipe = dry_run.recipes.get(id(place.obj))
+        return recipe is not None and kind_table.named(recipe.kind).is_data
+
+    for place in filter(is_handle, dry_run.walked):
+        if place.parent is None or not is_handle(place.parent):
+            yield place
+
+
+def _failed(dry_run: DryRun) -> list[tuple[Place, BaseException]]:
+    places, failures = dry_run.places, dry_run.failures
+    return [(place, failures[id(place.obj)]) for place in places if id(place.obj) in failures]
+
+
+def _problems(dry_run: DryRun, name: str, cures: Cures) -> Iterator[Problem]:
+    # A failure that the walk did not come to is put at the root.
+    unplaced = [(dry_run.places[0], error) for error in dry_run.failures.values()]
+    yield from problems_at(_failed(dry_run) or unplaced, name, cures)
+    if dry_run.too_deep:
+        lineage = dry_run.places[-1].lineage()
+        start = visible(lineage[min(3, len(lineage) - 1)])
+        yield Problem(
+            path_of(start, name),
+            type_name(start.obj),
+            "It is nested too deep to pickle, or its objects refer to one another in a long chain.",
+            with_fork("Store a flat list, and refer to its elements by index.", cures),
+        )
+
+
+def _size_warning(dry_run: DryRun, name: str, total: int) -> Problem:
+    parts = [(path, size) for path, size in _largest_parts(dry_run, name) if size >= total / 100]
+    listed = ", ".join(f"{path} ({size / 1e6:,.0f} MB)" for path, size in parts)
+    return Problem(
+        name,
+        type_name(dry_run.root),
+        f"{total / 1e6:,.0f} MB goes to the workers each time they start"
+        + (f", most of it in {listed}." if listed else "."),
+        "Keep large data in a file or np.memmap. Workers share arrays, but copy other objects.",
+    )
+
+
+def _largest_parts(dry_run: DryRun, name: str) -> list[tuple[str, int]]:
+    """The paths and bytes of the three largest parts, each narrowed to what takes up its room."""
+    sizes: collections.Counter[int] = collections.Counter()
+    largest_child: dict[int, Place] = {}
+    for place in reversed(dry_run.places):  # Children come after their parents.
+        if type(place.obj) in object_graph.CONTAINERS and len(place.obj) > SAMPLE:
+            sizes[id(place)] = max(sizes[id(place)], _estimated_size(place.obj))
+        else:
+            sizes[id(place)] += dry_run.sizes.get(id(place.obj)) or _size_of_text(place.obj)
+        if (parent := place.parent) is not None:
+            sizes[id(parent)] += sizes[id(place)]
+            if sizes[id(place)] >= sizes[id(largest_child.get(id(parent), place))]:
+                largest_child[id(parent)] = place
+
+    def narrowed(place: Place) -> Place:
+        child = largest_child.get(id(place))
+        if child is None or child.steps[0][0] not in (object_graph.ATTRIBUTE, object_graph.ITEM):
+            return place
+        return narrowed(child) if sizes[id(child)] > 0.9 * sizes[id(place)] else place
+
+    top = [narrowed(place) for place in dry_run.places if place.depth == 1]
+    parts = collections.Counter({path_of(visible(at), name): sizes[id(at)] for at in top})
+    for (template, key), value in object_graph.members(dry_run.root):
+        if type(value) in (str, bytes):  # The walk makes no place for these.
+            parts[template.format(name, key)] = len(value)
+    return parts.most_common(3)
+
+
+def _estimated_size(container: Any) -> int:
+    """The walk has seen only the start of a long container, so that stands for all of it."""
+    first = DryRun(first_elements(container, SAMPLE))
+    return first.pickle_and_load() * len(container) // SAMPLE
+
+
+def _size_of_text(obj: Any) -> int:
+    return sum(len(v) for _, v in object_graph.members(obj) if type(v) in (str, bytes, bytearray))

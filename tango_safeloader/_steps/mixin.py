@@ -1,0 +1,218 @@
+"""``SafeLoaderStep`` and its decorator."""
+
+import functools
+import inspect
+import numbers
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias, TypeVar
+
+from tango.format import Format
+from tango.integrations.torch import TorchFormat
+from tango.step import FunctionalStep, Step
+
+from tango_safeloader._handles.registration import enable_subclass
+from tango_safeloader._loader.loader import SafeDataLoader
+from tango_safeloader._loader.options import KEYS
+from tango_safeloader._loader.step_defaults import StepDefaults, apply_defaults
+from tango_safeloader._pickling.check.checker import refusals
+from tango_safeloader._pickling.check.dry_run import DryRun
+from tango_safeloader._pickling.modules import Imports
+from tango_safeloader._steps.arguments import bind_loaders
+from tango_safeloader._steps.base import CheckedStep, run_parameters, with_defaults
+from tango_safeloader._steps.validation import DEFAULT, StepKeys, plan_step
+from tango_safeloader._steps.waiting import log_waiting
+from tango_safeloader._util.errors import (
+    OpenForWriting,
+    SafeLoaderWarning,
+    UnpicklableError,
+    format_problems,
+)
+from tango_safeloader._util.inputs import Raw, located, refuse_unknown
+from tango_safeloader._util.patch import Patch
+from tango_safeloader._workers.start.context import SafeContext
+
+T = TypeVar("T")
+
+DEFAULT_SEED = 42
+_END = object()
+
+_Count: TypeAlias = Raw[int | str | None]
+_Options: TypeAlias = Raw[dict[str, Any] | None]
+
+checking_only: ContextVar[bool] = ContextVar("checking_only", default=False)
+"""Set by ``tango-safeloader check``, which reports on steps and does not run them."""
+
+
+class SafeLoaderStep(CheckedStep[T]):
+    """A step whose loaders work with any dataset and any number of workers.
+
+    Use it alone, or list it first beside another step class. It adds two config keys, neither of
+    which is part of the step's id:
+
+    :param num_workers: The count for each of the step's safe loaders that names none.
+    :param worker_options: Likewise ``start_method``, ``prefetch_factor``, ``pin_memory``,
+        ``timeout``, ``verify`` and ``fast_hdf5``.
+    """
+
+    _OPTIONAL_KEYS = {"num_workers": _Count, "worker_options": _Options}
+    _given_keys: dict[str, Any]
+    _defaults: StepDefaults | None = None
+
+    def dataloader(self, dataset: Any, **options: Any) -> SafeDataLoader:
+        """A ``SafeDataLoader`` with this step's worker settings, and a seed of its own."""
+        if self._defaults is None:  # run() was called directly.
+            self._defaults = self._defaults_for(self.kwargs)
+        with running(self._defaults):
+            refuse_unknown(options, KEYS, "loader option")
+            return SafeDataLoader(dataset, **options)
+
+    def _step_keys(self, kwargs: Mapping[str, Any]) -> StepKeys:
+        return StepKeys.read(self._given_keys, with_defaults(type(self), kwargs))
+
+    def _normalised_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Adjust the arguments: when the config is read, and again once other steps have run."""
+        return arguments
+
+    def _validate(self, name: str, kwargs: dict[str, Any]) -> None:
+        kwargs.update(self._normalised_arguments(kwargs))
+        ours = kwargs.keys() & self._OPTIONAL_KEYS.keys() - run_parameters(type(self)).keys()
+        self._given_keys = {key: kwargs.pop(key) for key in sorted(ours)}
+        keys = self._step_keys(kwargs)
+        if checking_only.get():
+            return
+        plan = plan_step(with_defaults(type(self), kwargs), keys)
+        methods = {each.start_method for each in plan.loaders + plan.implied if each.num_workers}
+        if plan.ranks > 1:
+            Imports.starting_with()  # Reads the project's files for the ranks, before any edit.
+        if not (plan.sent or methods or (keys.source == DEFAULT and not plan.loaders)):
+            return  # The config says that nothing will go to another process.
+        for method in filter(None, methods) if plan.ranks == 1 else ():  # Ranks start their own.
+            SafeContext(method).warm_up(*plan.objects.values())
+        certain, possible = plan.problems(plan.reports())
+        if certain:
+            raise UnpicklableError.listing(certain, name)
+        if possible and "fork" not in methods:
+            message = f'step "{name}" has arguments that could not be sent to another process:'
+            warnings.warn(f"{message}\n{format_problems(possible)}", SafeLoaderWarning, 2)
+
+    def _to_params(self) -> dict[str, Any]:
+        """For ``-j``, Tango makes a config from ``kwargs``, which our keys were taken out of."""
+        return {**vars(self), "kwargs": {**self.kwargs, **self._given_keys}}
+
+    def _run_with_work_dir(self, workspace: Any, needed_by: Step[Any] | None = None) -> T:
+        # Only the call of run() is wrapped, since this method also runs the steps upstream.
+        if "run" in vars(self):
+            return super()._run_with_work_dir(workspace, needed_by)
+        run = self.run
+        vars(self)["run"] = functools.wraps(run)(functools.partial(self._run_safely, run))
+        try:
+            return super()._run_with_work_dir(workspace, needed_by)
+        finally:
+            del vars(self)["run"]
+            self._defaults = None
+
+    def _run_safely(self, run: Callable[..., Any], /, **kwargs: Any) -> Any:
+        defaults = self._defaults = self._defaults_for(kwargs)
+        kwargs = {name: bind_loaders(value, name, defaults) for name, value in kwargs.items()}
+        started = time.perf_counter()
+        with running(defaults):
+            result = run(**self._normalised_arguments(kwargs))
+        seconds = time.perf_counter() - started
+        # Tango's cache reads any iterator to its end, except in torch's format.
+        drained = self.cache_results and not isinstance(self.format, TorchFormat)
+        if inspect.isgenerator(result) or (drained and issubclass(type(result), Iterator)):
+            if hasattr(type(result), "write"):  # A file is an iterator too, and may be a writer.
+                self._cacheable(result)
+            return self._continue_safely(result, defaults, seconds)
+        log_waiting(defaults, seconds)
+        return self._cacheable(result)
+
+    def _continue_safely(self, items: Any, defaults: StepDefaults, seconds: float) -> Iterator[Any]:
+        """A generator's body runs after ``run()`` has returned, perhaps within another step."""
+        try:
+            while True:
+                self._defaults, started = defaults, time.perf_counter()
+                with running(defaults):
+                    item = next(items, _END)
+                seconds += time.perf_counter() - started
+                if item is _END:
+                    break
+                yield self._cacheable(item)
+            log_waiting(defaults, seconds)
+        finally:
+            if inspect.isgenerator(items):
+                items.close()
+
+    def _defaults_for(self, kwargs: Mapping[str, Any]) -> StepDefaults:
+        with located(f'step "{self.name}"'):
+            keys = self._step_keys(kwargs)
+        seed = with_defaults(type(self), kwargs).get("seed")
+        if isinstance(seed, (numbers.Real, str)):
+            seed = int(seed) if isinstance(seed, numbers.Integral) else str(seed)
+        else:
+            seed = DEFAULT_SEED
+        return StepDefaults(self.name, seed, keys.num_workers, keys.worker_options)
+
+    def _cacheable(self, result: Any) -> Any:
+        """Refuse files open for writing: Tango's cache would reopen them, and so empty them."""
+        if self.cache_results:
+            dry_run = DryRun(result)
+            for cls in {type(place.obj) for place in dry_run.places}:
+                enable_subclass(cls)
+            if writers := refusals(dry_run, "result", OpenForWriting):
+                raise UnpicklableError.listing(writers, self.name, "cache {} in its result")
+        return result
+
+
+@contextmanager
+def running(defaults: StepDefaults) -> Iterator[None]:
+    """The stretch of a step's code in which loaders take its defaults, and errors its name."""
+    with _RUN_PATCH, apply_defaults(defaults), located(f'step "{defaults.step}"'):
+        yield
+
+
+def _without_defaults(run: Any) -> Any:
+    """A step that runs inside another must not take the outer one's seeds: its id omits them."""
+    return apply_defaults(None)(run)
+
+
+_RUN_PATCH = Patch(Step, "_run_with_work_dir", _without_defaults)
+
+
+def safeloader_step(
+    name: str | None = None,
+    *,
+    exist_ok: bool = False,
+    bind: bool = False,
+    deterministic: bool = True,
+    cacheable: bool | None = None,
+    version: str | None = None,
+    format: Format[Any] = Step.FORMAT,
+    skip_id_arguments: set[str] | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> Callable[[Callable[..., T]], type[SafeLoaderStep[T]]]:
+    """Tango's ``@step``, making a ``SafeLoaderStep``. Pass ``bind=True`` to get ``self``."""
+    if callable(name):
+        raise TypeError("Write @safeloader_step(), with parentheses.")
+
+    def decorate(function: Callable[..., T]) -> type[SafeLoaderStep[T]]:
+        attributes = {
+            "__module__": function.__module__,
+            "__doc__": function.__doc__,
+            "WRAPPED_FUNC": function,
+            "BIND": bind,
+            "DETERMINISTIC": deterministic,
+            "CACHEABLE": cacheable,
+            "VERSION": version,
+            "FORMAT": format,
+            "SKIP_ID_ARGUMENTS": skip_id_arguments or set(),
+            "METADATA": metadata or {},
+        }
+        cls = type(function.__name__, (SafeLoaderStep, FunctionalStep), attributes)
+        return Step.register(name or function.__name__, exist_ok=exist_ok)(cls)
+
+    return decorate

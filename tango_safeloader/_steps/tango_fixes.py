@@ -1,0 +1,55 @@
+"""Two faults in Tango 1.3.2, both in how it records a step's environment.
+
+1. It lists packages with ``pkg_resources``, which setuptools no longer has, and logs a traceback
+   for every new step.
+2. It crashes in a git repository that has no commit, or no remote named ``origin``.
+
+Both functions are the default factories of a dataclass, which holds them directly. Replacing them
+by name would do nothing, so the constructor is given the two values instead.
+"""
+
+import functools
+import importlib.metadata
+from contextlib import suppress
+from typing import Any
+
+from tango.step_info import EnvironmentMetadata, GitMetadata
+
+from tango_safeloader._util.patch import Patch
+
+
+def apply() -> None:
+    Patch(EnvironmentMetadata, "__init__", _with_values).apply()
+
+
+def _with_values(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def with_values(self: Any, *args: Any, **kwargs: Any) -> None:
+        for name, find in (("packages", _packages), ("git", _git)):
+            if not args and name not in kwargs:
+                kwargs[name] = find()
+        stock(self, *args, **kwargs)
+
+    return with_values
+
+
+@functools.cache
+def _packages() -> list[tuple[str, str]]:
+    found = (distribution.metadata for distribution in importlib.metadata.distributions())
+    return sorted({(m["Name"].lower(), m["Version"]) for m in found if m and "Name" in m})
+
+
+def _git() -> GitMetadata | None:
+    try:
+        import git  # This fails where git itself is not installed.
+
+        repository = git.Repo(".")
+    except Exception:
+        return None
+    metadata = GitMetadata()
+    with repository:
+        with suppress(Exception):
+            metadata.commit = str(repository.commit())
+        with suppress(Exception):
+            metadata.remote = repository.remote().url
+    return metadata

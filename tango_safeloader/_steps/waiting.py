@@ -1,0 +1,37 @@
+"""The line that tells how much of a step's time went on waiting for batches."""
+
+import logging
+
+from rich.markup import escape
+from tango.common.logging import cli_logger
+
+from tango_safeloader._loader.step_defaults import StepDefaults
+from tango_safeloader._util.errors import printable
+from tango_safeloader._util.machine import usable_cpus
+
+logger = logging.getLogger("tango_safeloader")
+
+_LARGE_SHARE = 0.25
+
+
+def log_waiting(step: StepDefaults, seconds: float) -> None:
+    """``seconds`` is how long the step ran. One that read no safe loader logs nothing."""
+    if not step.waited_seconds:
+        return
+    share = min(1, step.waited_seconds / seconds)  # Several threads may have waited at once.
+    advice = _advice(step.most_workers) if share >= _LARGE_SHARE else ""
+    tell(f'Step "{step.step}" spent {share:.0%} of {seconds:,.1f} s waiting for batches.{advice}')
+
+
+def tell(message: str) -> None:
+    """Log to the console under ``tango run``, which hides other loggers' INFO records."""
+    if not (cli_logger.handlers and cli_logger.isEnabledFor(logging.INFO)):
+        logger.info("%s", printable(message))
+    else:
+        cli_logger.info("%s", escape(printable(message)))
+
+
+def _advice(num_workers: int) -> str:
+    if num_workers < (cpus := usable_cpus()):
+        return f" Try num_workers: {cpus} (now {num_workers}), or run `tango-safeloader profile`."
+    return " num_workers uses every CPU already: `tango-safeloader profile` shows what is slow."

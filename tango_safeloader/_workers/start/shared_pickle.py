@@ -1,0 +1,151 @@
+"""A payload on its way to new processes: written once, then mapped by each."""
+
+import gc
+from dataclasses import dataclass
+from typing import Any
+
+from tango_safeloader._pickling import payload
+from tango_safeloader._pickling.check.checker import Cures, problems_in
+from tango_safeloader._pickling.project import state
+from tango_safeloader._util.errors import UnpicklableError, WorkerError
+from tango_safeloader._util.shared_memory import Segment, padded
+from tango_safeloader._workers.start.environment import Environment
+
+# Anything larger stays out of spawn's pipe, where a child that died would leave the parent blocked.
+_INLINE = 1 << 14
+
+
+class SharedPickle:
+    cures = Cures.LAZY_OR_FORK
+
+    def __init__(self, objects: dict[str, Any], step: str | None = None) -> None:
+        """``objects`` are keyed by the names that an error should call them."""
+        try:
+            packed = self._dump(objects)
+        except WorkerError:
+            raise
+        except Exception as error:
+            raise with_culprits_named(error, objects, step, self.cures) from None
+        self.classes = packed.classes
+        self._attachments = packed.attachments
+        self._head: bytes | None = packed.head
+        self._segment: Segment | None = None
+        self._spans: list[tuple[int, int]] = []
+        if packed.buffers or len(packed.head) > _INLINE:
+            self._write([memoryview(packed.head), *packed.buffers])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name.startswith("_")}
+
+    def unpack(self) -> tuple[dict[str, Any], list[type]]:
+        """The objects, and this process's copies of the classes that came by value."""
+        if self._segment is None:
+            return payload.load(self._head, [], self._attachments)
+        # A private map: workers share its pages until one of them writes to an array.
+        memory = memoryview(self._segment.map(private=True))
+        self._segment.close()
+        head, *buffers = (memory[start:end] for start, end in self._spans)
+        return payload.load(head, buffers, self._attachments)
+
+    def _dump(self, objects: dict[str, Any]) -> payload.Payload:
+        return payload.dump(objects)
+
+    def _write(self, parts: list[memoryview]) -> None:
+        self._head, self._segment = None, Segment()
+        try:
+            with open(self._segment.fd, "wb", closefd=False) as file:
+                for part in parts:
+                    file.seek(padded(file.tell()))
+                    self._spans.append((file.tell(), file.tell() + len(part)))
+                    file.write(part)
+        except OSError as error:
+            self._segment.close()
+            message = f"No room for the {sum(map(len, parts)):,} bytes that workers need: {error}"
+            raise WorkerError(message) from None
+
+
+class ParentState(SharedPickle):
+    """The objects, with all that a fork would give them: variables, imports and settings.
+
+    ``receiver`` is a start method, or ``"rank"``.
+    """
+
+    def __init__(self, objects: dict[str, Any], step: str | None, receiver: str) -> None:
+        self.receiver = receiver
+        if receiver == "rank":
+            self.cures = Cures.LAZY
+        super().__init__(objects, step)
+
+    def unpack(self) -> tuple[dict[str, Any], list[type]]:
+        environment, imports = self._setup.unpack()[0].values()
+        environment.apply_before_imports()
+        collecting = gc.isenabled()
+        gc.disable()  # Or the collector would go through a large dataset again and again.
+        try:
+            imports.run()
+            objects, classes = super().unpack()
+        finally:
+            if collecting:
+                gc.enable()
+        environment.apply_after_imports()
+        return objects, classes
+
+    def _dump(self, objects: dict[str, Any]) -> payload.Payload:
+        pickler = state.dump(objects, with_bulk=self.receiver == "forkserver")
+        imports, read = pickler.reach.imports, pickler.reach.switches
+        self.libraries, self.bulk = list(imports.libraries), pickler.bulk.contents
+        environment = Environment.capture(self.libraries, read, self.receiver == "rank")
+        self._setup = SharedPickle({"environment": environment, "imports": imports})
+        return pickler.payload()
+
+
+def with_culprits_named(
+    error: Exception, objects: dict[str, Any], step: str | None, cures: Cures, **wording: str
+) -> Exception:
+    """An error that names every object at fault, in place of pickle's, which names none."""
+    problems = []
+    for name, obj in objects.items():
+        problems += problems_in(obj.function if type(obj) is WorkerInit else obj, name, cures)
+    return UnpicklableError.listing(problems, step, **wording) if problems else error
+
+
+@dataclass
+class RankArgument:
+    """Becomes the object that it stands for, in a process that ``multiprocessing`` starts."""
+
+    name: str
+    together: "_RankArguments"
+
+    @classmethod
+    def each(cls, objects: dict[str, Any], step: str) -> dict[str, "RankArgument"]:
+        """One for each object, from one pickle, so that what they share stays shared."""
+        together = _RankArguments(ParentState(objects, step, "rank"))
+        return {name: cls(name, together) for name in objects}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict.__getitem__, (self.together, self.name)
+
+
+@dataclass
+class _RankArguments:
+    state: ParentState
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _objects_of, (self.state,)
+
+
+def _objects_of(parent: ParentState) -> dict[str, Any]:
+    return parent.unpack()[0]
+
+
+@dataclass
+class WorkerInit:
+    """The user's ``worker_init_fn``, run after one of ours. Errors name only the user's."""
+
+    ours: Any
+    function: Any
+
+    def __call__(self, worker_id: int) -> None:
+        self.ours()
+        if self.function is not None:
+            self.function(worker_id)

@@ -1,1 +1,0 @@
-"""The loader: its options, samplers, seeding and collation."""

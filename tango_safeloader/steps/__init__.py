@@ -1,1 +1,0 @@
-"""The mixin, the checks made when a config is read, and the registered steps."""

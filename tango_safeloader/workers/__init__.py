@@ -1,1 +1,0 @@
-"""Starting workers and talking to them."""
