@@ -1,6 +1,7 @@
 """DataLoader workers for AI2 Tango that accept any dataset.
 
-Importing this package registers its steps and its loader, and lets open handles be pickled.
+Importing this package registers its steps and its loader, and lets open handles be pickled, and
+gives the plain loaders of any step our workers.
 
 No folder below has an ``__init__.py``. For each that had one, ``tango run -i`` would also import a
 top-level module of the same name, and so run a file of the user's.
@@ -16,6 +17,7 @@ from tango_safeloader._handles import registration as _registration
 from tango_safeloader._handles.custom import lazy, register_handle
 from tango_safeloader._loader.collate import PadCollator, SafeCollator
 from tango_safeloader._loader.loader import SafeDataLoader
+from tango_safeloader._loader.plain import serve_plain_loaders as _serve_plain_loaders
 from tango_safeloader._loader.samplers.by_field import BalancedSampler, BucketBatchSampler
 from tango_safeloader._loader.samplers.ordered import BlockShuffleSampler
 from tango_safeloader._pickling.check.checker import Report, check
@@ -23,6 +25,7 @@ from tango_safeloader._pickling.portable import portable
 from tango_safeloader._steps import tango_fixes as _tango_fixes
 from tango_safeloader._steps.hdf5 import hdf5_step  # noqa: F401  (It registers its step.)
 from tango_safeloader._steps.mixin import SafeLoaderStep, safeloader_step
+from tango_safeloader._steps.mixin import serve_stock_steps as _serve_stock_steps
 from tango_safeloader._steps.model import predict, torch_steps  # noqa: F401  (So do these.)
 from tango_safeloader._util.errors import Problem, UnpicklableError
 from tango_safeloader._workers.start.context import get_context
@@ -50,3 +53,5 @@ __all__ = [
 _stored_names.install()
 _registration.install(_builtin.KINDS)
 _tango_fixes.apply()
+_serve_plain_loaders()
+_serve_stock_steps()

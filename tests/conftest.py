@@ -51,7 +51,7 @@ def resources():
     for child in me.children(recursive=True):
         try:
             command = " ".join(child.cmdline())
-            helper = "start.fork_server" in command or "resource_tracker" in command
+            helper = "clean.fork_server" in command or "resource_tracker" in command
             if not (helper and child.ppid() == me.pid):
                 held["workers"].add(child.pid)
         except psutil.NoSuchProcess:

@@ -1,15 +1,15 @@
 """Each error that is known only by its text, from the library itself, beside one that is not it."""
 
 import ctypes
+import inspect
+import os
 import pickle
 import sqlite3
-import time
 from contextlib import closing
 
 import lmdb
 import pytest
 import torch
-from toy import Calls
 
 from tango_safeloader._util import library_errors
 
@@ -22,13 +22,14 @@ def raised(function, *args, **kwargs):
     raise AssertionError("Nothing was raised.")
 
 
-@pytest.mark.slow
-def test_torch_timeout():
-    dataset = Calls(lambda index: time.sleep(0.5), 1)
-    options = {"num_workers": 1, "timeout": 0.05, "multiprocessing_context": "fork"}
-    loader = torch.utils.data.DataLoader(dataset, **options)
-    assert library_errors.is_loader_timeout(raised(list, loader))
-    assert not library_errors.is_loader_timeout(raised(torch.stack, []))
+def test_errors_about_forking(tmp_path):
+    with lmdb.open(str(tmp_path)):
+        assert library_errors.is_about_forking(raised(lmdb.open, str(tmp_path)))
+    assert library_errors.is_about_forking(raised(os.write, 10_000, b""))
+    assert "Cannot re-initialize CUDA in forked" in inspect.getsource(torch.cuda._lazy_init)
+    assert library_errors.is_about_forking(RuntimeError("Cannot re-initialize CUDA in forked"))
+    for error in (KeyError("forked"), raised(open, "forked/a.png"), ValueError("no fork, a spoon")):
+        assert not library_errors.is_about_forking(error)
 
 
 def test_ctypes_pointer():

@@ -168,6 +168,9 @@ class HDF5Dataset(ColumnarDataset):
     def _draws(self) -> bool:
         return self._hdf5.draws
 
+    def _prepare_for_workers(self) -> None:
+        self._hdf5.sources.learn_groups()
+
     def _read_batch(self, rows: np.ndarray) -> dict[str, Any] | None:
         table, own_items = self._hdf5, type(self) is not HDF5Dataset and self._has_own_items()
         if self.transform is not None or own_items or not len(rows):

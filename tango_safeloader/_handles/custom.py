@@ -67,7 +67,9 @@ def register_handle(type: type[T], describe: Callable[[T], Any]) -> None:
         return recipe if recipe.cls else replace(recipe, cls=_nameable(obj))
 
     name = f"{type.__module__}.{type.__qualname__}"
-    install([Kind(name, type, to_recipe, audience=Audience.EVERYWHERE, subclasses=True)])
+    kind = Kind(name, type, to_recipe, audience=Audience.EVERYWHERE, subclasses=True)
+    # Its user has said that each worker should open its own.
+    install([replace(kind, unsafe_after_fork=lambda _: True)])
 
 
 def _nameable(obj: Any) -> type | None:

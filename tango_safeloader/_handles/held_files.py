@@ -67,12 +67,19 @@ def held_path(name: Any) -> str:
     )
 
 
+def open_for_writing() -> set[str]:
+    """The real paths of the files that this process has open for writing."""
+    found = set()
+    for number, path in _descriptors().items():
+        with suppress(OSError):  # The permissions of a link in /proc are its descriptor's mode.
+            if path.startswith("/") and os.lstat(f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR:
+                found.add(path)
+    return found
+
+
 def is_open_for_writing(path: str) -> bool:
     """Whether this process may be writing to the file."""
-    descriptors, path = _descriptors(), os.path.realpath(path)
-    # The permissions of a link in /proc are the mode of its descriptor.
-    links = [f"/proc/self/fd/{number}" for number, held in descriptors.items() if held == path]
-    return not descriptors or any(os.lstat(link).st_mode & stat.S_IWUSR for link in links)
+    return not os.path.isdir("/proc/self/fd") or os.path.realpath(path) in open_for_writing()
 
 
 @once_per_pickle

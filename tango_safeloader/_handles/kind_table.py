@@ -26,6 +26,8 @@ class Audience(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Kind:
+    """How one class of handle is described, reopened and shared."""
+
     name: str
     """The name is stored in recipes, so it must never change."""
     cls: str | type | None = None
@@ -44,8 +46,8 @@ class Kind:
     """The handle has no position or other state, so equal recipes use one open object."""
     evictable: bool = False
     """The handle closes when its last reference goes, and may be reopened at any time."""
-    fork_safe: bool = False
-    """Forked workers can use the parent's handle without disturbing each other."""
+    unsafe_after_fork: Callable[[Any], bool] | None = None
+    """Whether forked workers must not use this handle, though each has its own file position."""
     subclasses: bool = False
     """``describe`` accepts instances of subclasses."""
     is_data: bool = True
@@ -80,6 +82,11 @@ def named(name: str) -> Kind:
 def kind_of(cls: type) -> Kind | None:
     """The kind of the nearest class in the table that ``cls`` derives from."""
     return next((_BY_CLASS[base] for base in cls.__mro__ if base in _BY_CLASS), None)
+
+
+def is_unsafe_after_fork(obj: Any) -> bool:
+    kind = kind_of(type(obj))
+    return bool(kind and kind.unsafe_after_fork and kind.unsafe_after_fork(obj))
 
 
 def describer(cls: type) -> Kind | None:

@@ -1,5 +1,6 @@
 """The real objects behind proxies. Each recipe is opened once in each process."""
 
+import io
 import threading
 import weakref
 from dataclasses import replace
@@ -26,6 +27,11 @@ class Slot:
     def get(self) -> Any:
         real = self.real
         return self._open() if real is None else real
+
+    def paths(self) -> list[str]:
+        """The files that it reads, by itself or through its parents."""
+        inherited = (path for parent in self._parents for path in parent.paths())
+        return [*(stamp.path for stamp in self.recipe.files), *inherited]
 
     def pin(self) -> Recipe:
         """Check the files, and from now on accept only the very files that are there now."""
@@ -95,13 +101,20 @@ def _after_fork() -> None:
     for slot in list(_opened):
         slot._lock = threading.RLock()
         if slot.kind.shared:
-            _inherited.append(slot.real)  # Closing it here could flush into the parent's file.
+            _inherited.append((slot, slot.real))  # Closing it could flush into the file.
             slot.release()
+
+
+def keep_inherited_files() -> None:
+    """In a fork that has its own position in each file: go on from where ``lazy(open)`` was."""
+    for slot, real in _inherited:
+        if isinstance(real, (io.TextIOWrapper, io.BufferedReader, io.FileIO)) and not real.closed:
+            slot.adopt(real)
 
 
 _lock = threading.RLock()
 _shared: "weakref.WeakValueDictionary[Any, Slot]" = weakref.WeakValueDictionary()
 _opened: "weakref.WeakSet[Slot]" = weakref.WeakSet()
-_inherited: list[Any] = []
+_inherited: list[tuple[Slot, Any]] = []
 
 at_fork(after_in_child=_after_fork)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial, reduce
@@ -14,11 +15,12 @@ from tango.integrations.torch import DataCollator
 from torch.utils.data._utils import collate as stock
 
 from tango_safeloader._loader.columnar import empty_tensor
-from tango_safeloader._loader.seeds.streams import default_device
+from tango_safeloader._loader.seeds.seeding import default_device
 from tango_safeloader._util.errors import InputError, did_you_mean
 from tango_safeloader._util.inputs import Raw, flag, located, number
 
 _SMALL_BYTES = 2048  # Up to this size of one value, a second copy costs less than Python's checks.
+_EXACT_IN_FLOAT32 = 1 << 24
 _FORM = attrgetter("dtype", "shape")
 _INT64 = np.dtype(np.int64)
 
@@ -67,7 +69,7 @@ class SafeCollator(DataCollator[Any]):
         if isinstance(first, torch.Tensor):
             return torch.stack(values)
         if isinstance(first, (int, float)):
-            return _stack_numbers(values, None)
+            return _stack_numbers(values, _wide_enough(values))
         if self.nested and isinstance(first, Mapping):
             return {key: self._collate([value[key] for value in values]) for key in first}
         return values
@@ -176,6 +178,14 @@ def _stack_numbers(values: Sequence[Any], dtype: torch.dtype | None) -> torch.Te
     return torch.tensor(values, dtype=dtype)
 
 
+def _wide_enough(values: Sequence[Any]) -> torch.dtype | None:
+    """``float64`` for Python floats so large that ``float32`` loses whole units, as of a time."""
+    if float not in set(map(type, values)):
+        return None
+    is_large = (type(v) in (int, float) and _EXACT_IN_FLOAT32 < abs(v) < math.inf for v in values)
+    return torch.float64 if any(is_large) else None
+
+
 def _stack_alike(fallback: Any, values: Sequence[Any], **options: Any) -> Any:
     """torch converts numpy values one by one, which is needed only if they are not all alike."""
     first, tensor = values[0], None
@@ -252,7 +262,9 @@ def _joined(rows: list[Any]) -> Any:
         return torch.stack(values)
     if values and isinstance(values[0], (np.ndarray, np.generic)):
         return np.array(values)
-    return torch.tensor(values, dtype=None if values else torch.int64, device="cpu").numpy()
+    return torch.tensor(
+        values, dtype=_wide_enough(values) if values else torch.int64, device="cpu"
+    ).numpy()
 
 
 def _require_room(dtype: torch.dtype, value: Any) -> None:

@@ -19,6 +19,10 @@ class ColumnarDataset(Dataset[Any], ABC):
         return False
 
     @abstractmethod
+    def _prepare_for_workers(self) -> None:
+        """Learn once what each forked worker would otherwise learn in each epoch."""
+
+    @abstractmethod
     def _read_batch(self, rows: np.ndarray) -> dict[str, Any] | None:
         """What ``SafeCollator`` would make of these rows' items, or ``None`` to go item by item.
 

@@ -2,49 +2,52 @@
 
 import copy
 import inspect
-import logging
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from multiprocessing.context import BaseContext
 from typing import Any, Generic, TypeVar
 
 import torch
-from tango.common.logging import cli_logger
 from tango.integrations.torch import DataCollator, DataLoader
 from torch.utils.data import BatchSampler, IterableDataset
 
 from tango_safeloader._loader import step_defaults
+from tango_safeloader._loader.batches import Batches
 from tango_safeloader._loader.collate import SafeCollator
-from tango_safeloader._loader.components import ClassAlias, build_callable, build_sampler
+from tango_safeloader._loader.components import ClassAlias, build_callable
 from tango_safeloader._loader.epoch import checkpoint
+from tango_safeloader._loader.epoch.base import Epoch
+from tango_safeloader._loader.epoch.resumed import ResumedBatches
 from tango_safeloader._loader.options import MAX_WORKERS, read_options
-from tango_safeloader._loader.passes import PREFETCH, Passes
+from tango_safeloader._loader.passes import Passes
+from tango_safeloader._loader.plan import PREFETCH, PassPlan
+from tango_safeloader._loader.samplers.choosing import (
+    batch_count,
+    choose_sampler,
+    refuse_unsplit_shuffle,
+)
 from tango_safeloader._loader.samplers.ordered import (
-    Shard,
-    Shuffle,
+    SeededShare,
     is_ordered,
     row_sampler,
-    shuffle_by_generator,
 )
-from tango_safeloader._loader.seeds.streams import derive
+from tango_safeloader._loader.samplers.share import ALONE
 from tango_safeloader._loader.wrappers import has_set_epoch, with_set_epoch
 from tango_safeloader._util.errors import InputError, SafeLoaderWarning
 from tango_safeloader._util.inputs import Raw, located
-from tango_safeloader._util.machine import rank_and_world_size, usable_cpus
-from tango_safeloader._workers.start.context import SafeContext, resolve_start_method
+from tango_safeloader._util.machine import usable_cpus
+from tango_safeloader._workers.start.context import START_METHODS, SafeContext, read_start_method
 
 Item = TypeVar("Item")
-
-logger = logging.getLogger("tango_safeloader")
 
 _TORCH_OPTIONS = inspect.signature(torch.utils.data.DataLoader).parameters
 
 # Options that came after the first release. Unless one is used, it is in none of a loader's
 # attributes, since those decide the id of a step that is given the loader.
-_LATER_OPTIONS = {"verify": None, "fast_hdf5": None, "skip_errors": 0}
+_LATER_OPTIONS = {"verify": None, "fast_hdf5": None, "skip_errors": 0, "shard": None}
 
 
 @DataLoader.register("safeloader")
@@ -55,17 +58,23 @@ class SafeDataLoader(DataLoader, Generic[Item]):
 
     :param num_workers: A count, or ``"auto"`` for this rank's share of the CPUs. With 0, the
         options that concern only workers are ignored.
-    :param start_method: ``"auto"``, ``"forkserver"``, ``"spawn"`` or ``"fork"``.
+    :param start_method: ``"auto"`` forks on Linux, and starts clean workers where a fork cannot
+        work. ``"forkserver"`` and ``"spawn"`` always start clean, and ``"fork"`` always forks.
     :param seed: If set, the order and every random draw in the dataset and collator depend only on
         the seed, the epoch, the rank and the batch's position.
     :param verify: Compare each worker's first batch with the main process's own reading of it.
     :param fast_hdf5: False leaves all reading of HDF5 files in workers to h5py.
     :param skip_errors: How many samples an epoch may raise. They are left out and logged.
+    :param shard: Whether to split the data among ranks, and a stream's among workers too. By
+        default, only a map-style dataset that is shuffled is split.
 
     In a ``SafeLoaderStep``, options left at ``None`` come from the step.
+
+    >>> loader = SafeDataLoader(dataset, batch_size=32, shuffle=True, seed=1, num_workers=4)
     """
 
     verify, fast_hdf5, skip_errors = False, True, 0
+    shard: bool | None = None
     _loaded: dict[str, Any] | None = None
     """What ``load_state_dict`` was given, until the next pass begins."""
 
@@ -88,7 +97,7 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         generator: Raw[torch.Generator | int | None] = None,
         *,
         prefetch_factor: Raw[int | None] = None,
-        persistent_workers: Raw[bool | None] = False,
+        persistent_workers: Raw[bool | None] = None,
         pin_memory_device: Raw[str | None] = "",
         in_order: Raw[bool | None] = True,
         start_method: Raw[str | None] = None,
@@ -96,11 +105,14 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         verify: Raw[bool | None] = None,
         fast_hdf5: Raw[bool | None] = None,
         skip_errors: Raw[int | None] = 0,
+        shard: Raw[bool | None] = None,
     ) -> None:
         given = {key: value for key, value in locals().items() if key not in ("self", "__class__")}
         step = step_defaults.current()
         unused = {name for name in _LATER_OPTIONS if given[name] is _LATER_OPTIONS[name]}
         self._given = None if step else {key: given[key] for key in given if key not in unused}
+        if self._given and persistent_workers is None:
+            self._given["persistent_workers"] = False  # As it is in released ids.
         with located(f'step "{step.step}"' if step else None):
             options = read_options(given)
             if step is not None:
@@ -110,7 +122,7 @@ class SafeDataLoader(DataLoader, Generic[Item]):
                 if (value := options.pop(name)) not in (None, getattr(self, name)):
                     setattr(self, name, value)
             self._choose_workers(options, step.step if step else None)
-            _choose_sampler(options, self.seed)
+            choose_sampler(options, self.seed, self.shard)
             batched = options["batch_size"] is not None or options["batch_sampler"] is not None
             collator = build_callable("collate_fn", collate_fn, DataCollator)
             options["collate_fn"] = SafeCollator() if collator is None and batched else collator
@@ -119,7 +131,17 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         if self.num_workers and isinstance(self._context, SafeContext):
             self._context.warm_up(self.dataset, self.collate_fn, self.worker_init_fn)
         self._passes = 0
-        self._warned: set[str] = set()
+        self._warned: set[str] = set()  # Unused, but step ids follow a loader's attributes.
+
+    @property
+    def sampler(self) -> Any:
+        """Lightning and Tango look here for a sampler that splits the rows, and set its epoch."""
+        batcher = vars(self).get("batch_sampler")
+        return batcher if isinstance(batcher, SeededShare) else vars(self)["sampler"]
+
+    @sampler.setter
+    def sampler(self, sampler: Any) -> None:
+        vars(self)["sampler"] = sampler
 
     @property
     def skipped(self) -> list[Any]:
@@ -136,7 +158,7 @@ class SafeDataLoader(DataLoader, Generic[Item]):
 
         Without this, each pass is the epoch after the last.
         """
-        checkpoint.leave_loaded_epoch(self, epoch := int(epoch))
+        self._leave_loaded_epoch(epoch := int(epoch))
         self._epoch, self._running.is_current = epoch, False
         samplers: Any = (self.batch_sampler, getattr(self.batch_sampler, "sampler", self.sampler))
         for part in (*filter(has_set_epoch, samplers), *with_set_epoch(self.dataset)):
@@ -150,47 +172,116 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         passes = self._running
         epoch, number = passes.latest if passes.is_current else None, self._epoch
         # Lightning sets the sampler's epoch to that of a pass after it has begun the pass.
-        if epoch is None or epoch.finished or number - epoch.number not in (0, 1):
-            epoch = None
-        elif checkpoint.lightning_has_ended(self, epoch):
-            number, epoch = epoch.number + 1, None
-        return checkpoint.save(self, number if epoch is None else epoch, passes.dataset_epoch)
+        if epoch and not epoch.finished and number - epoch.number in (0, 1):
+            return self._state_of(epoch)
+        epoch = checkpoint.new_epoch(self._plan(), number)
+        state = checkpoint.save(epoch, False, passes.dataset_epoch)
+        return state | ({"has_workers": True} if passes.idle.pool else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from there, unless ``set_epoch`` then names another epoch."""
         if isinstance(state_dict, Mapping) and not state_dict:
             return
-        state = checkpoint.checked(self, state_dict)
+        state = checkpoint.checked(self._plan(), state_dict)
         vars(self).pop("_loaded", None)
         if state["set_epoch"] is not None:
             self.set_epoch(state["set_epoch"])
         if "dataset" in state:
             self.dataset.load_state_dict(state["dataset"])  # type: ignore[attr-defined]
-        checkpoint.take_seeds(self, state)
-        self._epoch, self._running.is_current, self._iterator = state["epoch"], False, None
+        self._take_seeds(state)
+        self._epoch, self._running.is_current = state["epoch"], False
+        self._running._shutdown_workers()
         if not state["started"]:  # Now, so that the user can still set the sampler's epoch.
-            checkpoint.new_epoch(self, state["epoch"]).load(state, started=False)
+            checkpoint.new_epoch(self._plan(), state["epoch"]).load(state, started=False)
         self._loaded = state
 
     def __iter__(self) -> Any:
-        start = time.perf_counter()
-        try:
-            return self._running.begin(self)
-        finally:
-            self._running.note_wait(time.perf_counter() - start, self.num_workers)
+        if self._loaded is None:
+            return self._begin_pass()
+        on_epoch = partial(setattr, self, "_epoch")
+        return ResumedBatches(self._begin_pass, self.__len__, self.sampler, on_epoch)
+
+    def __len__(self) -> int:
+        plan = self._plan()
+        if plan.is_stream:
+            rank, ranks = plan.share if self.shard else ALONE
+            return len(range(rank, super().__len__(), ranks))
+        return batch_count(plan.index_sampler, plan.share)
+
+    def __bool__(self) -> bool:
+        """False if it has no batches. Python would raise for a stream that has no length."""
+        with suppress(TypeError):
+            return len(self) > 0
+        return True
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_iterator": None}
         state.pop("_running", None)
+        if self._starts_automatically(state):  # Step ids have "auto" as the clean start's name.
+            return _with_context(state, SafeContext("auto", None))
         return state
 
-    def _state_of(self, iterator: Any) -> dict[str, Any]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if self._starts_automatically(state):
+            state = _with_context(state, SafeContext.for_loader("auto", None))
+        vars(self).update(state)
+
+    @staticmethod
+    def _starts_automatically(state: Mapping[str, Any]) -> bool:
+        given = state.get("_given")
+        asked = given and (given["start_method"] or given["multiprocessing_context"] or "auto")
+        return asked == "auto"
+
+    def _plan(self) -> PassPlan:
+        context = self.multiprocessing_context or self._context
+        if not isinstance(context, SafeContext):  # Only its start method is taken.
+            method = context.get_start_method()
+            context = SafeContext(method if method in START_METHODS else "auto")
+        ours = {name: getattr(self, name) for name in ("seed", *_LATER_OPTIONS)}
+        return PassPlan.of(self, context, **ours)
+
+    def _begin_pass(self) -> Batches:
+        start, passes = time.perf_counter(), self._running
+        # These two may have been set since the loader was made.
+        read_options({"num_workers": self.num_workers, "prefetch_factor": self.prefetch_factor})
+        if self._given and self._given["shuffle"] and self.shard is not False:
+            refuse_unsplit_shuffle(self.sampler)
+        self._leave_loaded_epoch(number := self._epoch)
+        state = vars(self).pop("_loaded", None)
+        epoch = checkpoint.new_epoch(self._plan(), number, state)
+        self._epoch = number + 1
+        had_workers = bool(state and state.get("has_workers") and self.persistent_workers)
+        try:
+            return passes.begin(epoch, self.__len__, had_workers)
+        finally:
+            self._iterator = passes if self.persistent_workers else None  # type: ignore[assignment]
+            passes.note_wait(time.perf_counter() - start, self.num_workers)
+
+    def _state_of(self, epoch: Epoch) -> dict[str, Any]:
         """The state of that pass, even if ``set_epoch`` or another pass has come since."""
-        return checkpoint.save(self, iterator._epoch, self._running.dataset_epoch)
+        return checkpoint.save(epoch, True, self._running.dataset_epoch)
 
     def _resume_at(self, epoch: int, position: int) -> None:
         """For a loader that has not run yet, and a checkpoint that holds no state of a loader's."""
-        self._loaded = checkpoint.at_position(self, epoch, position)
+        self._loaded = checkpoint.at_position(self._plan(), self._epoch, epoch, position)
+        self._epoch = epoch
+
+    def _leave_loaded_epoch(self, next_epoch: int) -> None:
+        state = self._loaded
+        if state and state["started"] and state["epoch"] != next_epoch:
+            del self._loaded
+            checkpoint.leave_sampler_as_saved(self._plan(), state)
+            if hasattr(self.sampler, "set_epoch"):
+                self.sampler.set_epoch(next_epoch)
+
+    def _take_seeds(self, state: Mapping[str, Any]) -> None:
+        """The saved run goes on, whatever seed the loader was made with."""
+        seed, sampler_seed = state["seeds"]
+        if seed is not None or state["started"]:
+            self.seed = seed
+            sampler = checkpoint.own_sampler(self._plan())
+            if sampler is not None and type(sampler).__name__ == state["layout"].get("sampler"):
+                sampler.seed = sampler_seed
 
     def _for_current_step(self) -> "SafeDataLoader[Item]":
         """This loader, built again with the running step's defaults if it was made outside."""
@@ -202,13 +293,21 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         loader._epoch, loader._running.dataset_epoch = self._epoch, self._running.dataset_epoch
         loader._running.twins = copy.copy(self._running.twins)
         if self._loaded:
-            checkpoint.take_seeds(loader, self._loaded)
+            loader._take_seeds(self._loaded)
         return loader
 
     def _present_options(self) -> dict[str, Any]:
         """The arguments that it was made with, and over them what has been set on it since."""
         options = dict(self._given or {})
-        for name in ("collate_fn", "worker_init_fn", "generator", "in_order", "skip_errors"):
+        options["persistent_workers"] = options["persistent_workers"] or None
+        for name in (
+            "collate_fn",
+            "worker_init_fn",
+            "generator",
+            "in_order",
+            "skip_errors",
+            "shard",
+        ):
             options[name] = getattr(self, name, True)  # torch has had in_order since 2.6.
         for name in ("sampler", "batch_sampler"):  # As built, since they may have state by now.
             options[name] = None if options[name] is None else getattr(self, name)
@@ -247,10 +346,9 @@ class SafeDataLoader(DataLoader, Generic[Item]):
     def _choose_workers(self, options: dict[str, Any], step: str | None) -> None:
         context, method = options["multiprocessing_context"], options.pop("start_method")
         if isinstance(context, SafeContext):  # Made anew, so that its errors name this step.
-            method = context.get_start_method()
-            context = None
-        self._context: Any = context or SafeContext(method or "auto", step)
-        self.start_method = None if context else resolve_start_method(method or "auto")
+            method, context = context.start_method, None
+        self._context: Any = context or SafeContext.for_loader(method or "auto", step)
+        self.start_method = None if context else read_start_method(method or "auto")
         count = options["num_workers"] or 0
         options["num_workers"] = min(usable_cpus(), MAX_WORKERS) if count == "auto" else count
         if count:
@@ -266,7 +364,11 @@ def _take_from_step(options: dict[str, Any], step: step_defaults.StepDefaults) -
         defaults.pop("start_method", None)
     if not isinstance(options["dataset"], IterableDataset):
         defaults["num_workers"] = step.num_workers
-    elif step.num_workers and options["num_workers"] is None:
+        if step.splits_rows and options["sampler"] is options["batch_sampler"] is None:
+            defaults["shard"] = True
+    else:  # Its batches depend on these two, which are in no step's id.
+        defaults.pop("persistent_workers", None)
+    if "num_workers" not in defaults and step.num_workers and options["num_workers"] is None:
         warnings.warn(
             f'step "{step.step}": an IterableDataset does not take the step\'s num_workers, since '
             "its batches depend on the count. Set num_workers on its loader.",
@@ -287,34 +389,12 @@ def _options_of_batching(batcher: Any, sampler: Any) -> dict[str, Any]:
     return {"batch_size": batcher.batch_size, "drop_last": batcher.drop_last, **swapped}
 
 
-def _choose_sampler(options: dict[str, Any], seed: int | None) -> None:
-    dataset = options["dataset"]
-    for name in ("sampler", "batch_sampler"):
-        options[name] = build_sampler(name, options[name], dataset)
-    has_own = options["sampler"] is not None or options["batch_sampler"] is not None
-    if has_own or isinstance(dataset, IterableDataset):
-        return
-    step_defaults.require_length(dataset)
-    rank, world_size = rank_and_world_size()
-    shuffle = bool(options["shuffle"])
-    if world_size > 1 and not _accelerate_shards():
-        shared_seed = 0 if seed is None else derive(seed, "order") >> 1
-        options.update(sampler=Shard(dataset, world_size, rank, shuffle, shared_seed), shuffle=None)
-        if rank == 0:
-            log = logger if cli_logger.disabled or not cli_logger.handlers else cli_logger
-            log.info("Splitting %d rows among %d ranks", len(dataset), world_size)
-    elif shuffle and (seed is not None or options["generator"] is None):
-        if options["generator"] is not None:
-            seed = derive(seed, options["generator"].initial_seed())
-        options.update(sampler=Shuffle(dataset, seed), shuffle=None)
-    elif shuffle and (sampler := shuffle_by_generator(dataset, options["generator"])) is not None:
-        options.update(sampler=sampler, shuffle=None)
-
-
-def _accelerate_shards() -> bool:
-    """Under accelerate, ``prepare()`` splits the batches. A second split would lose rows."""
-    state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
-    return bool(getattr(state, "_shared_state", None))
+def _with_context(state: dict[str, Any], context: SafeContext) -> dict[str, Any]:
+    """A loader's attributes, with another context in the place of its own."""
+    swapped = {
+        key: context if value is state["_context"] else value for key, value in state.items()
+    }
+    return swapped | {"start_method": context.start_method}
 
 
 def _for_torch(options: dict[str, Any]) -> dict[str, Any]:

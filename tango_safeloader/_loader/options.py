@@ -12,9 +12,12 @@ from torch.utils.data import IterableDataset
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import flag, integer, number
 from tango_safeloader._util.machine import available_memory
-from tango_safeloader._workers.start.context import SafeContext, resolve_start_method
+from tango_safeloader._workers.start.context import SafeContext, read_start_method
 
-WORKER_OPTIONS = ("start_method", "prefetch_factor", "pin_memory", "timeout", "verify", "fast_hdf5")
+WORKER_OPTIONS = (
+    *("start_method", "prefetch_factor", "persistent_workers", "pin_memory", "timeout"),
+    *("verify", "fast_hdf5"),
+)
 MAX_WORKERS = 1024
 MAX_PREFETCH = 10_000
 MAX_STREAMED_BATCH = 100_000_000
@@ -42,7 +45,7 @@ def _generator(name: str, value: Any) -> torch.Generator:
 def _context(name: str, value: Any) -> Any:
     if not isinstance(value, (str, BaseContext)):
         raise InputError(f"{name} must be a start method or a context; got {value!r}.")
-    return SafeContext(value) if isinstance(value, str) else value
+    return SafeContext.for_loader(value, None) if isinstance(value, str) else value
 
 
 _READERS: dict[str, Callable[[str, Any], Any]] = {
@@ -52,12 +55,12 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "skip_errors": integer,
     "timeout": partial(number, expected="a number of seconds, 0 or more"),
     "seed": partial(integer, least=-math.inf),
-    "start_method": lambda name, value: resolve_start_method(value),
+    "start_method": lambda name, value: read_start_method(value),
     "multiprocessing_context": _context,
     "generator": _generator,
     "pin_memory_device": lambda name, value: str(value),
     **dict.fromkeys(("shuffle", "pin_memory", "drop_last", "persistent_workers", "in_order"), flag),
-    **dict.fromkeys(("verify", "fast_hdf5"), flag),
+    **dict.fromkeys(("verify", "fast_hdf5", "shard"), flag),
 }
 KEYS = ("dataset", *_READERS, "sampler", "batch_sampler", "collate_fn", "worker_init_fn")
 
@@ -82,7 +85,7 @@ def _refuse_conflicts(options: Mapping[str, Any]) -> None:
     pairs += [("batch_sampler", name) for name in ("batch_size", "shuffle", "sampler", "drop_last")]
     context = options.get("multiprocessing_context")
     # Lightning rebuilds a loader from its attributes, and so passes both.
-    own_method = context.get_start_method() if isinstance(context, SafeContext) else None
+    own_method = context.start_method if isinstance(context, SafeContext) else None
     if own_method != options.get("start_method"):
         pairs.append(("start_method", "multiprocessing_context"))
     for first, second in pairs:

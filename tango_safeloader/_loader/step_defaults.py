@@ -8,17 +8,20 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from tango_safeloader._loader.seeds.streams import derive
+from tango_safeloader._loader.seeds.seeding import derive
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import located
-from tango_safeloader._util.patch import Patch
+from tango_safeloader._util.patch import Patch, at_fork
 from tango_safeloader._workers.start.context import SafeContext
 
 
 @dataclass(eq=False)
 class StepDefaults:
+    """One run of a step. A stock step has one too, which gives plain loaders our workers."""
+
     step: str
     seed: int | str
     num_workers: int | str = 0
@@ -27,6 +30,12 @@ class StepDefaults:
     waited_seconds: float = 0
     most_workers: int = 0
     """The largest worker count among the loaders that the step has waited for."""
+    is_safe: bool = True
+    """False for a stock step, whose safe loaders take nothing from it."""
+    follows_torch: bool = False
+    """Whether ``seed`` becomes the one that the step gives to ``torch.manual_seed``."""
+    splits_rows: bool = False
+    """Whether all ranks read each loader in step, so that it splits even if it does not shuffle."""
 
     def next_seed(self) -> int:
         with _lock:
@@ -34,17 +43,26 @@ class StepDefaults:
             return derive(self.seed, "loader", self.loaders_seeded)
 
     def context(self) -> SafeContext:
-        return SafeContext(self.worker_options.get("start_method") or "auto", self.step)
+        context = SafeContext.for_loader(self.worker_options.get("start_method", "auto"), self.step)
+        context.fast_hdf5 = self.worker_options.get("fast_hdf5", True)
+        return context
 
 
 _lock = threading.RLock()
 _in_context: ContextVar[StepDefaults | None] = ContextVar("step_defaults")
-_running: list[StepDefaults | None] = []
+_running: list[StepDefaults] = []
+# Another thread may hold the lock at a fork, and would never release it in the child.
+at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
 _STARTED_BY = "_tango_safeloader_step"  # The attribute of a thread that a step started.
 
 
 def current() -> StepDefaults | None:
-    """The defaults of the step that is running in this thread, or that started this thread."""
+    """The defaults of the ``SafeLoaderStep`` that is running, if one is."""
+    return step if (step := _any_step()) and step.is_safe else None
+
+
+def _any_step() -> StepDefaults | None:
+    """The step that is running in this thread, or that started this thread."""
     if not _running:
         return None
     step = _in_context.get(getattr(threading.current_thread(), _STARTED_BY, None))
@@ -52,15 +70,15 @@ def current() -> StepDefaults | None:
 
 
 @contextmanager
-def apply_defaults(defaults: StepDefaults | None) -> Iterator[None]:
-    """Give safe loaders these defaults, and plain ones their context. ``None`` means no step's.
+def apply_defaults(defaults: StepDefaults) -> Iterator[None]:
+    """Give safe loaders these defaults, and plain ones their context.
 
     The context is not made the process's default, where it would reach ``Pool`` as well.
     """
     token = _in_context.set(defaults)
     _running.append(defaults)
     try:
-        with _CONTEXT_PATCH, _THREAD_PATCH:
+        with _CONTEXT_PATCH, _THREAD_PATCH, _SEED_PATCH:
             yield
     finally:
         _in_context.reset(token)
@@ -82,13 +100,20 @@ def require_length(dataset: Any) -> None:
         )
 
 
+def has_torchs_iterator(loader: DataLoader[Any]) -> bool:
+    """False for a subclass with an iterator of its own, such as torchdata's."""
+    return type(loader)._get_iterator is DataLoader._get_iterator
+
+
 def _with_step_context(stock: Any) -> property:
     """``DataLoader.multiprocessing_context``, which gives the running step's where it is unset."""
 
     def get(loader: Any) -> Any:
-        context, defaults = stock.__get__(loader), current()
+        context, defaults = stock.__get__(loader), _any_step()
         if context is not None or defaults is None or not loader.num_workers:
             return context
+        if not (defaults.is_safe or has_torchs_iterator(loader)):
+            return None
         if type(getattr(loader, "sampler", None)) is SequentialSampler:
             with located(f'step "{defaults.step}"'):
                 require_length(loader.sampler.data_source)
@@ -102,12 +127,25 @@ def _passing_on_the_step(stock: Any) -> Any:
 
     @functools.wraps(stock)
     def start(thread: threading.Thread) -> None:
-        if step := current():
+        if step := _any_step():
             vars(thread)[_STARTED_BY] = step
         stock(thread)
 
     return start
 
 
+def _noting_the_seed(stock: Any) -> Any:
+    """``torch.cuda.manual_seed_all``, which ``torch.manual_seed`` calls however it was imported."""
+
+    @functools.wraps(stock)
+    def manual_seed_all(seed: int) -> None:
+        if (step := current()) and step.follows_torch:
+            step.seed = int(seed)
+        stock(seed)
+
+    return manual_seed_all
+
+
+_SEED_PATCH = Patch(torch.cuda, "manual_seed_all", _noting_the_seed)
 _CONTEXT_PATCH = Patch(DataLoader, "multiprocessing_context", _with_step_context)
 _THREAD_PATCH = Patch(threading.Thread, "start", _passing_on_the_step)

@@ -1,17 +1,14 @@
 """Which modules a new process must import, and the code that it gets for the project's own.
 
-A *library* is installed in site-packages or comes with Python. Every other module that has a
-source file is the *project's*. Its code is read once, and sent from then on, so that editing the
-file during a run changes nothing.
+Every module that has a source file, and is not a library's, is the *project's*. Its code is read
+once, and sent from then on, so that editing the file during a run changes nothing.
 """
 
 import functools
 import importlib
 import importlib.util
 import marshal
-import os
 import sys
-import sysconfig
 import types
 import warnings
 from collections.abc import Iterable
@@ -24,20 +21,9 @@ from typing import Any
 from tango.common.util import get_extra_imported_modules, resolve_module_name
 
 from tango_safeloader._hdf5.chunks.filters import imported_plugins
+from tango_safeloader._pickling.libraries import included_by_parent, is_library, namespace
 from tango_safeloader._util import bytecode
 from tango_safeloader._util.errors import SafeLoaderWarning, WorkerError, explain
-
-_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
-_LIBRARY_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-# Libraries even when they are run from a checkout: their state is not the user's.
-ALWAYS_LIBRARIES = {"tango_safeloader", "tango", "torch", "numpy", "h5py"}
-
-
-def namespace(name: Any) -> dict[str, Any]:
-    """The globals of an imported module, or nothing. A module that loads lazily is not woken."""
-    module = sys.modules.get(name) if type(name) is str else None
-    is_module = issubclass(type(module), types.ModuleType)
-    return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
 def name_of(obj: Any) -> str | None:
@@ -46,17 +32,6 @@ def name_of(obj: Any) -> str | None:
         return None
     name = object.__getattribute__(obj, "__dict__").get("__name__")
     return name if type(name) is str and sys.modules.get(name) is obj else None
-
-
-def is_library(name: Any) -> bool:
-    package = name.partition(".")[0] if type(name) is str else "builtins"
-    if package in ALWAYS_LIBRARIES:
-        return True
-    found = namespace(package)
-    place = found.get("__file__") or next(iter(found.get("__path__") or ()), None)
-    if type(place) is not str:
-        return package in sys.stdlib_module_names
-    return package != "__main__" and is_installed(place)
 
 
 def is_project(name: Any) -> bool:
@@ -81,13 +56,6 @@ def unimportable(name: str) -> bool:
     return source.endswith(".py") and not _findable(package, tuple(sys.path))
 
 
-def is_installed(place: str) -> bool:
-    place += os.sep
-    return place.startswith(_STANDARD_LIBRARY) or any(
-        folder in place for folder in _LIBRARY_FOLDERS
-    )
-
-
 def _is_python_code(obj: Any, module: str) -> bool:
     members = vars(obj).values() if issubclass(type(obj), type) else [obj]
     return any(type(m) is types.FunctionType and m.__module__ == module for m in members)
@@ -100,13 +68,10 @@ def _findable(package: str, search_path: tuple[str, ...]) -> bool:
     )
 
 
-_included_by_parent: list[str] = []
-
-
 def included() -> list[str]:
     """The modules given to Tango's ``-i`` or ``include_package``, with their submodules."""
     own = _included(frozenset(get_extra_imported_modules()), len(sys.modules))
-    return list(dict.fromkeys((*_included_by_parent, *own)))
+    return list(dict.fromkeys((*included_by_parent, *own)))
 
 
 @functools.lru_cache(maxsize=1)
@@ -226,7 +191,7 @@ class Imports:
 
     def run(self) -> None:
         sys.meta_path.insert(0, self)  # type: ignore[arg-type]
-        _included_by_parent[:] = self.included
+        included_by_parent[:] = self.included
         for name in (*self.included, *self.submodules):
             try:
                 importlib.import_module(name)

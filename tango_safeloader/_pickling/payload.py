@@ -26,7 +26,7 @@ from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 
 from tango_safeloader._handles.kinds.maps import recipe_for_memory
 from tango_safeloader._handles.proxy import proxy_for
-from tango_safeloader._pickling import bulk, reducers, tensors, views
+from tango_safeloader._pickling import reducers, tensors, views
 from tango_safeloader._pickling.pickler import Pickler, has_process_reducer
 from tango_safeloader._pickling.tensors import LARGE
 from tango_safeloader._util.errors import Refusal
@@ -140,9 +140,6 @@ class AttachmentUnpickler(pickle.Unpickler):
         if name == "attached" and module == __name__:
             return self._attachments.__getitem__
         return super().find_class(module, name)
-
-    def persistent_load(self, key: bulk.Key) -> Any:
-        return bulk.kept[key]
 
 
 def attached(index: int) -> Any:

@@ -16,7 +16,7 @@ from tango.step import Step, StepIndexer, WithUnresolvedSteps
 from tango_safeloader._dataset.dataset import HDF5Dataset
 from tango_safeloader._loader import components, step_defaults
 from tango_safeloader._loader.loader import SafeDataLoader
-from tango_safeloader._loader.seeds.streams import derive
+from tango_safeloader._loader.seeds.seeding import derive
 from tango_safeloader._loader.step_defaults import StepDefaults
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import located
@@ -87,6 +87,9 @@ def loader_config(lazy: Lazy[Any], safe_by_default: bool) -> tuple[Any, dict[str
 class StepLoader(Lazy[Any]):
     """A lazy loader that carries its step's settings, as distributed ranks never see the step."""
 
+    _source: tuple[StepDefaults, str] | None = None
+    """The step's own defaults, if their seed may yet change, and this argument's path."""
+
     def __init__(self, lazy: Lazy[Any], path: str, step: StepDefaults) -> None:
         cls, keys = loader_config(lazy, safe_by_default=True)
         if isinstance(cls, type) and issubclass(cls, SafeDataLoader):
@@ -94,8 +97,12 @@ class StepLoader(Lazy[Any]):
         else:
             super().__init__(lazy._constructor, lazy._params, lazy._constructor_extras)
         self._step = replace(step, seed=derive(step.seed, path), loaders_seeded=0)
+        if step.follows_torch:
+            self._step.follows_torch, self._source = False, (step, path)
 
     def construct(self, **kwargs: Any) -> Any:
+        if self._source:
+            self._step.seed = derive(self._source[0].seed, self._source[1])
         with step_defaults.apply_defaults(self._step), located(f'step "{self._step.step}"'):
             loader = super().construct(**kwargs)
             if loader.num_workers:

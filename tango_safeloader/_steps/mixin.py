@@ -4,16 +4,19 @@ import functools
 import inspect
 import numbers
 import time
+import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 from tango.format import Format
 from tango.integrations.torch import TorchFormat
 from tango.step import FunctionalStep, Step
 
+from tango_safeloader._handles import kind_table
 from tango_safeloader._handles.registration import enable_subclass
 from tango_safeloader._loader.loader import SafeDataLoader
 from tango_safeloader._loader.options import KEYS
@@ -25,6 +28,7 @@ from tango_safeloader._steps.arguments import bind_loaders
 from tango_safeloader._steps.base import CheckedStep, run_parameters, with_defaults
 from tango_safeloader._steps.validation import DEFAULT, StepKeys, plan_step
 from tango_safeloader._steps.waiting import log_waiting
+from tango_safeloader._util import object_graph
 from tango_safeloader._util.errors import (
     OpenForWriting,
     SafeLoaderWarning,
@@ -55,10 +59,12 @@ class SafeLoaderStep(CheckedStep[T]):
 
     :param num_workers: The count for each of the step's safe loaders that names none.
     :param worker_options: Likewise ``start_method``, ``prefetch_factor``, ``pin_memory``,
-        ``timeout``, ``verify`` and ``fast_hdf5``.
+        ``persistent_workers``, ``timeout``, ``verify`` and ``fast_hdf5``.
     """
 
     _OPTIONAL_KEYS = {"num_workers": _Count, "worker_options": _Options}
+    _MAY_FOLLOW_TORCH = True
+    """Whether a ``run()`` with no ``seed`` may seed its loaders through ``torch.manual_seed``."""
     _given_keys: dict[str, Any]
     _defaults: StepDefaults | None = None
 
@@ -91,7 +97,7 @@ class SafeLoaderStep(CheckedStep[T]):
         if not (plan.sent or methods or (keys.source == DEFAULT and not plan.loaders)):
             return  # The config says that nothing will go to another process.
         for method in filter(None, methods) if plan.ranks == 1 else ():  # Ranks start their own.
-            SafeContext(method).warm_up(*plan.objects.values())
+            SafeContext.for_loader(method, name).warm_up(*plan.objects.values())
         certain, possible = plan.problems(plan.reports())
         if certain:
             raise UnpicklableError.listing(certain, name)
@@ -151,15 +157,16 @@ class SafeLoaderStep(CheckedStep[T]):
         with located(f'step "{self.name}"'):
             keys = self._step_keys(kwargs)
         seed = with_defaults(type(self), kwargs).get("seed")
+        defaults = StepDefaults(self.name, DEFAULT_SEED, keys.num_workers, keys.worker_options)
         if isinstance(seed, (numbers.Real, str)):
-            seed = int(seed) if isinstance(seed, numbers.Integral) else str(seed)
+            defaults.seed = int(seed) if isinstance(seed, numbers.Integral) else str(seed)
         else:
-            seed = DEFAULT_SEED
-        return StepDefaults(self.name, seed, keys.num_workers, keys.worker_options)
+            defaults.follows_torch = self._MAY_FOLLOW_TORCH
+        return defaults
 
     def _cacheable(self, result: Any) -> Any:
         """Refuse files open for writing: Tango's cache would reopen them, and so empty them."""
-        if self.cache_results:
+        if self.cache_results and _may_hold_handles(result):
             dry_run = DryRun(result)
             for cls in {type(place.obj) for place in dry_run.places}:
                 enable_subclass(cls)
@@ -171,16 +178,43 @@ class SafeLoaderStep(CheckedStep[T]):
 @contextmanager
 def running(defaults: StepDefaults) -> Iterator[None]:
     """The stretch of a step's code in which loaders take its defaults, and errors its name."""
-    with _RUN_PATCH, apply_defaults(defaults), located(f'step "{defaults.step}"'):
+    with apply_defaults(defaults), located(f'step "{defaults.step}"'):
         yield
 
 
-def _without_defaults(run: Any) -> Any:
-    """A step that runs inside another must not take the outer one's seeds: its id omits them."""
-    return apply_defaults(None)(run)
+def serve_stock_steps() -> None:
+    """For good: while any step runs, its plain loaders get our workers.
+
+    A step that runs inside another thus never takes the outer one's seeds, which its id omits.
+    """
+
+    def in_a_scope(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def run(step: Step[Any], *args: Any, **kwargs: Any) -> Any:
+            with apply_defaults(StepDefaults(step.name, DEFAULT_SEED, is_safe=False)):
+                return stock(step, *args, **kwargs)
+
+        return run
+
+    Patch(Step, "_run_with_work_dir", in_a_scope).apply()
 
 
-_RUN_PATCH = Patch(Step, "_run_with_work_dir", _without_defaults)
+def _may_hold_handles(result: Any) -> bool:
+    """A look at C speed, since a generator step may yield millions of small items."""
+
+    def needs_a_look(cls: type) -> bool:
+        kind = kind_table.kind_of(cls)
+        return cls is types.FunctionType or bool(kind and not kind.eager)
+
+    def is_leaf(cls: type) -> bool:
+        return issubclass(cls, (type, types.ModuleType, np.ndarray)) or needs_a_look(cls)
+
+    leaves = object_graph.scan([result], is_leaf)[1].values()
+    return any(needs_a_look(type(leaf)) or _holds_objects(leaf) for leaf in leaves)
+
+
+def _holds_objects(leaf: Any) -> bool:
+    return issubclass(type(leaf), np.ndarray) and leaf.dtype.hasobject
 
 
 def safeloader_step(

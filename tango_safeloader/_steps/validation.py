@@ -26,7 +26,7 @@ from tango_safeloader._util.object_graph import ATOMS
 DEFAULT = "the default"
 _VARIABLE = "TANGO_SAFELOADER_NUM_WORKERS"
 _SENT_BY_NAME = ("dataset", "collat", "worker_init")
-_SAFE_ONLY = ("start_method", "seed", "verify", "fast_hdf5", "skip_errors")
+_SAFE_ONLY = ("start_method", "seed", "verify", "fast_hdf5", "skip_errors", "shard")
 _COMPONENTS = {
     "sampler": Sampler,
     "batch_sampler": Sampler,
@@ -63,16 +63,20 @@ class StepKeys:
 
 @dataclass
 class LoaderPlan:
+    """How one of a step's loaders will run, and where its worker count comes from."""
+
     path: str
     is_safe: bool
     num_workers: int | str
     source: str
     start_method: str | None
-    """``None`` for a loader that uses the program's own start method and pickler."""
+    """``None`` for a plain loader that names a context, and so uses the standard pickler."""
 
 
 @dataclass
 class StepPlan:
+    """A step's loaders, and the objects that must be able to reach another process."""
+
     loaders: list[LoaderPlan] = field(default_factory=list)
     implied: list[LoaderPlan] = field(default_factory=list)
     """What a loader that ``run()`` makes would get."""
@@ -187,8 +191,8 @@ def _plan_loader(
         count, source = (keys.num_workers, keys.source) if keys and is_safe else (0, DEFAULT)
     method = options.get("start_method")
     if context := options.get("multiprocessing_context"):
-        method = context.get_start_method() if is_safe else None
-    elif method is None and (is_safe or keys):
+        method = getattr(context, "start_method", context.get_start_method()) if is_safe else None
+    elif method is None:
         method = (keys.worker_options if keys else {}).get("start_method", "auto")
     return LoaderPlan(path, is_safe, count, source, method)
 

@@ -3,16 +3,20 @@
 import dis
 import functools
 import importlib.util
+import itertools
 import types
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 _LOAD_VARIABLE = ("LOAD_GLOBAL", "LOAD_NAME")
+_STORE = ("STORE_GLOBAL", "STORE_ATTR")
 _USE_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 
 
 class Import(NamedTuple):
+    """One import statement."""
+
     module: str
     """As written, with the dots of a relative import."""
     names: tuple[str, ...]
@@ -33,17 +37,21 @@ class Uses(NamedTuple):
     imports: tuple[Import, ...]
     words: frozenset[str]
     """Every name and attribute, and every string that could be one."""
+    assigned: frozenset[str]
+    """The globals, attributes and constant keys that it sets."""
 
 
 @functools.lru_cache(maxsize=8192)
 def uses(code: types.CodeType) -> Uses:
     chains: list[list[str]] = []
     words: set[str] = set()
+    assigned: set[str] = set()
     names, imported = [], []
     for block in blocks(code):
         steps = _instructions(block)
         imported += _imports(steps)
         words.update(block.co_names, (text for text in block.co_consts if type(text) is str))
+        assigned.update(_assigned(steps))
         in_chain = False
         for instruction in steps:
             if instruction.opname in _LOAD_VARIABLE:
@@ -53,7 +61,15 @@ def uses(code: types.CodeType) -> Uses:
             elif in_chain := in_chain and instruction.opname in _USE_ATTRIBUTE:
                 chains[-1].append(instruction.argval)
     distinct = tuple(dict.fromkeys(map(tuple, chains)))
-    return Uses(distinct, tuple(names), tuple(imported), frozenset(words))
+    return Uses(distinct, tuple(names), tuple(imported), frozenset(words), frozenset(assigned))
+
+
+def _assigned(steps: list[dis.Instruction]) -> Iterator[str]:
+    for before, step in itertools.pairwise(steps):
+        if step.opname in _STORE:
+            yield step.argval
+        elif step.opname == "STORE_SUBSCR" and before.opname == "LOAD_CONST":
+            yield str(before.argval)
 
 
 def imports(block: types.CodeType) -> list[Import]:

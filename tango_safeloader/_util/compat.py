@@ -12,19 +12,6 @@ import re
 import sys
 from importlib import metadata
 
-_ITERATOR = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
-_ITERATOR_FIELDS = (
-    "_index_sampler",
-    "_num_yielded",
-    "_rcvd_idx",
-    "_shutdown",
-    "_task_info",
-    "_worker_pids_set",
-    "_worker_result_queue",
-    "_workers",
-    "_workers_done_event",
-    "_workers_status",
-)
 _COLLATED = ("numpy_array", "numpy_scalar", "int", "float")
 
 # "module:name" is found by that name, and "module:Class().name" is an attribute of instances.
@@ -46,26 +33,17 @@ _PARTS = {
     "h5py": ["h5py._objects:phil", "h5py:HLObject()._id"],
     "numpy": ["numpy.random.mtrand:_rand._bit_generator"],
     "torch": [
-        f"{_ITERATOR}._next_data",
-        f"{_ITERATOR}._reset",
-        f"{_ITERATOR}._shutdown_workers",
-        f"{_ITERATOR}._try_put_index",
-        *(f"{_ITERATOR}().{name}" for name in _ITERATOR_FIELDS),
-        "torch._utils:ExceptionWrapper",
-        "torch.utils.data:_DatasetKind.create_fetcher",
+        "torch.utils.data:DataLoader._get_iterator",
         "torch.utils.data:DataLoader._index_sampler",
         "torch.utils.data:DataLoader().__initialized",
         "torch.utils.data:DataLoader()._iterator",
         "torch.utils.data._utils.collate:collate",
         *(f"torch.utils.data._utils.collate:collate_{name}_fn" for name in _COLLATED),
         "torch.utils.data._utils.collate:default_collate_fn_map",
-        "torch.utils.data._utils.fetch:_IterableDatasetFetcher().ended",
         "torch.utils.data._utils.pin_memory:pin_memory",
-        "torch.utils.data._utils.pin_memory:_pin_memory_loop",
-        "torch.utils.data._utils.signal_handling:_remove_worker_pids",
-        "torch.utils.data._utils.worker:ManagerWatchdog",
-        "torch.utils.data.dataloader:_SingleProcessDataLoaderIter._next_data",
-        "torch.utils.data.dataloader:_SingleProcessDataLoaderIter()._dataset_fetcher",
+        "torch.utils.data._utils.worker:WorkerInfo",
+        "torch.utils.data._utils.worker:_generate_state",
+        "torch.utils.data._utils.worker:_worker_info",
         "torch.utils.data.datapipes.datapipe:_DataPipeSerializationWrapper",
     ],
     "ai2-tango": [

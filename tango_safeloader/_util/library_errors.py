@@ -3,10 +3,22 @@
 ``tests/test_library_errors.py`` provokes each one, so a library that rewords it fails a test.
 """
 
+import re
+from contextlib import suppress
 
-def is_loader_timeout(error: BaseException) -> bool:
-    """torch raises a plain ``RuntimeError`` when a batch is later than ``timeout``."""
-    return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
+_ABOUT_FORKS = re.compile(
+    r"\bfork(ed|ing|-safe|\(\))|\b(after|across) (a )?fork\b"  # CUDA, fsspec, autograd and others.
+    r"|CUDA error: initialization error|MDB_BAD_RSLOT|can only (join|test) a child process"
+    r"|already open in this process|Bad file descriptor"
+)
+
+
+def is_about_forking(error: BaseException) -> bool:
+    """Whether a library says that it cannot work in a fork, or has lost a descriptor there."""
+    names_users_data = isinstance(error, (LookupError, FileNotFoundError))
+    with suppress(Exception):  # Its __str__ may fail.
+        return not names_users_data and bool(_ABOUT_FORKS.search(str(error)))
+    return False
 
 
 def is_ctypes_pointer_refusal(error: BaseException) -> bool:

@@ -33,6 +33,8 @@ so that its slot must never be reused."""
 
 
 class BatchBuffer:
+    """Made by the parent. Both sides have it, and call the methods of their part."""
+
     def __init__(self, segment: Segment | None = None) -> None:
         self._segment = segment or Segment(_SLOTS_START)
         self._memory = memoryview(self._segment.map())
@@ -50,7 +52,7 @@ class BatchBuffer:
 
     def record_crashes(self) -> None:
         os.lseek(self._segment.fd, _TRACE_START, os.SEEK_SET)
-        faulthandler.disable()  # So that enabling takes the signals back from torch.
+        faulthandler.disable()  # The parent may have enabled it, for another file.
         faulthandler.enable(self._segment.fd, all_threads=False)
         if TRACE_SIGNAL is not None:
             faulthandler.register(TRACE_SIGNAL, self._segment.fd, all_threads=False)

@@ -1,200 +1,165 @@
-"""What runs in a new process, before and around its target."""
+"""What runs in a worker: it loads its job, then answers each task with one result."""
 
-import collections
-import multiprocessing
+import gc
 import os
 import pickle
-import queue
 import selectors
-import signal
 import socket
-import sys
-import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from tango_safeloader._pickling.check.checker import Cures
+from tango_safeloader._handles import slots
+from tango_safeloader._pickling.check.problems import Cures
 from tango_safeloader._util.errors import UnpicklableError, WorkerError
 from tango_safeloader._util.patch import Patch
 from tango_safeloader._workers import relay
 from tango_safeloader._workers.batch_buffer import BatchBuffer
 from tango_safeloader._workers.message_socket import MessageSocket, Selector, Topic
-from tango_safeloader._workers.start import descriptors
-from tango_safeloader._workers.start.shared_pickle import SharedPickle, with_culprits_named
+from tango_safeloader._workers.start import lifetime
+from tango_safeloader._workers.start.choice import ForkTrouble, Start
+from tango_safeloader._workers.start.clean.shared_pickle import SharedPickle, with_culprits_named
+from tango_safeloader._workers.start.fork.descriptors import Inheritance
 from tango_safeloader._workers.transfer import Codec
 
-if sys.platform == "linux":
-    import fcntl
 
-SHARED_ARGUMENTS = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
-"""The loop's arguments that are the same for all workers, and what users call them."""
+class Service(Protocol):
+    """What a job does in one worker."""
+
+    def begin(self, opening: Any) -> None:
+        """Get ready for a new run of tasks."""
+
+    def answer(self, task: Any) -> Any:
+        """The result of one task. To raise is to fail the whole pool."""
 
 
-def run_target(call: SharedPickle) -> None:
-    """Run the target of a process that is not a loader's worker."""
-    parts, _ = _load(call)
-    if parts["target"] is not None:
-        parts["target"](*parts["args"], **parts["kwargs"])
+class Program(Protocol):
+    """Our part of a job. It is pickled for each worker that is not a fork."""
+
+    def start(self, worker_id: int, start: Start, objects: dict[str, Any]) -> Service: ...
 
 
 @dataclass
-class LoaderWorker:
+class Job:
+    """What a pool's workers do."""
+
+    program: Program
+    objects: dict[str, Any]
+    """The user's part, by the names that errors should use. It is pickled once for all workers."""
+
+
+@dataclass
+class Forked:
+    """A job for a worker that has it already."""
+
+    job: Job
+    inheritance: Inheritance
+
+    def load(self) -> tuple[Job, Codec]:
+        gc.freeze()  # A collection would copy the parent's pages, and could close its files.
+        try:
+            self.inheritance.separate()
+        except OSError as error:
+            raise ForkTrouble(f"A forked worker cannot open a file again: {error}.") from None
+        slots.keep_inherited_files()
+        return self.job, Codec(None)
+
+
+@dataclass
+class Pickled:
+    """A job for a worker that starts clean."""
+
+    program: SharedPickle
+    objects: SharedPickle
+
+    def load(self) -> tuple[Job, Codec]:
+        objects, classes = self.objects.unpack()
+        return Job(self.program.unpack()[0]["program"], objects), Codec(classes)
+
+
+@dataclass
+class WorkerLoop:
+    """The target of one worker's process."""
+
     worker_id: int
-    step: str | None
+    start: Start
+    parcel: Forked | Pickled
     end: socket.socket
     batch_buffer: BatchBuffer
-    inherited: dict[str, Any] | None = None
-    """Under fork, the loop and its arguments. Otherwise they are in ``pickles``."""
-    positions: Sequence[descriptors.Position] = ()
-    """Under fork, where the parent was in each of its read-only files."""
-    pickles: tuple[SharedPickle, ...] = ()
+    handled_signals: list[int]
 
     def run(self) -> None:
-        channel = _ParentChannel(self)
-        _exit_with_parent()
-        _give_way_to_parent()
-        relay.forward(lambda report: channel.wire.send(Topic.REPORT, report))
+        lifetime.leave_to_parent(self.handled_signals)
+        lifetime.exit_with_parent()
+        self._parent = MessageSocket(self.end)
+        relay.forward(lambda report: self._parent.send(Topic.REPORT, report))
         self.batch_buffer.record_crashes()
-        doing = "start"
+        messages, doing = self._messages(), "start"
         try:
-            descriptors.separate(self.positions)
-            arguments = self.inherited or self._unpack(channel)
-            loop = arguments.pop("loop")
-            if "dataset_holder" in loop.__code__.co_varnames[: loop.__code__.co_argcount]:
-                arguments["dataset_holder"] = [arguments.pop("dataset")]
-            _adapt_torch(loop)
-            doing = "go on"
-            loop(**arguments, index_queue=channel, data_queue=channel, done_event=channel)
-        except KeyboardInterrupt:
-            pass
+            job, self._codec = self.parcel.load()
+            _adapt_process()
+            service, doing = job.program.start(self.worker_id, self.start, job.objects), "go on"
+            for topic, body in messages:
+                if topic == Topic.OPENING:
+                    service.begin(self._decode(body))
+                else:
+                    self._send(service.answer(self._decode(body)))
+        except (ForkTrouble, UnpicklableError) as error:
+            self._fail(error, messages)
         except BaseException:
             trace = traceback.format_exc().rstrip()
             message = f"DataLoader worker {self.worker_id} could not {doing}:\n{trace}"
-            channel.fail(WorkerError(message))
-            channel.wait_until_dismissed()
+            self._fail(WorkerError(message), messages)
 
-    def _unpack(self, channel: "_ParentChannel") -> dict[str, Any]:
-        shared, own = self.pickles
-        objects, classes = _load(shared)
-        channel.codec = Codec(classes)
-        return {**own.unpack()[0], **{key: objects[name] for key, name in SHARED_ARGUMENTS.items()}}
+    def _messages(self) -> Iterator[tuple[int, bytes]]:
+        """What the parent sends, until it dismisses this worker."""
+        selector = Selector()
+        selector.register(self.end, selectors.EVENT_READ)
+        while (messages := self._parent.receive()) is not None:
+            if not messages:
+                selector.select()
+            for message in messages:
+                if self.batch_buffer.stopped():
+                    return
+                yield message
 
-
-class _ParentChannel:
-    """A worker's connection to its parent. torch's loop uses it as both queues and the event."""
-
-    def __init__(self, worker: LoaderWorker) -> None:
-        self.wire = MessageSocket(worker.end)
-        self.codec = Codec([], by_name=worker.inherited is not None)
-        self._worker = worker
-        self._tasks: collections.deque[bytes] = collections.deque()
-        self._selector = Selector()
-        self._selector.register(worker.end, selectors.EVENT_READ)
-        self._started = False
-        self.is_set = worker.batch_buffer.stopped
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if not self._started:
-            self._started = True
-            self._worker.batch_buffer.record_crashes()  # torch has just set its signal handlers.
-        while not self._tasks:
-            messages = self.wire.receive()
-            if messages is None:
-                os._exit(0)
-            if not messages and not self._selector.select(timeout):
-                raise queue.Empty
-            self._tasks.extend(body for _, body in messages)
-        return self.codec.decode(self._tasks.popleft())
-
-    def put(self, result: tuple[Any, Any]) -> None:
+    def _decode(self, body: bytes) -> Any:
         try:
-            self.wire.send(Topic.DATA, self.codec.encode(result, self._worker.batch_buffer))
+            return self._codec.decode(body)
         except Exception as error:
-            worker_id, step = self._worker.worker_id, self._worker.step
-            action = f"get {{}} back from DataLoader worker {worker_id}"
-            failure = with_culprits_named(
-                error, {"batch": result[1]}, step, Cures.NONE, action=action
-            )
-            if not isinstance(failure, UnpicklableError):
-                trace = traceback.format_exc().rstrip()
-                failure = WorkerError(f"Worker {worker_id} cannot pickle a batch:\n{trace}")
-            self.fail(failure)
+            raise UnpicklableError(
+                f"DataLoader worker {self.worker_id} cannot load an index from the sampler, or a "
+                f"stream's saved state: {error!r}. Use numbers, text and tuples of them."
+            ) from None
 
-    def fail(self, error: Exception) -> None:
-        self.wire.send(Topic.FAILURE, pickle.dumps(error))
+    def _send(self, result: Any) -> None:
+        try:
+            body = self._codec.encode(result, self.batch_buffer)
+        except Exception as error:
+            action = f"get {{}} back from DataLoader worker {self.worker_id}"
+            objects, step = {"batch": result}, self.start.step
+            raise with_culprits_named(error, objects, step, Cures.NONE, action=action) from None
+        self._parent.send(Topic.DATA, body)
 
-    def wait_until_dismissed(self) -> None:
-        """Stay alive after a failure, or torch would report our death and not the error."""
-        with suppress(KeyboardInterrupt):
-            while True:
-                with suppress(Exception):
-                    if self.get() is None:
-                        return
-
-    def cancel_join_thread(self) -> None:
-        pass
-
-    close = cancel_join_thread
+    def _fail(self, error: Exception, messages: Iterator[Any]) -> None:
+        self._parent.send(Topic.FAILURE, pickle.dumps(error))
+        for _ in messages:  # Wait to be dismissed, since a long message is sent by a thread.
+            pass
 
 
-def _load(shared: SharedPickle) -> tuple[dict[str, Any], list[type]]:
-    objects, classes = shared.unpack()
-    for cls in classes:  # The main script is not run, so plain pickle would not find its classes.
-        if cls.__module__ == "__main__":
-            vars(sys.modules["__main__"]).setdefault(cls.__name__, cls)
-    return objects, classes
+def _adapt_process() -> None:
+    """Settings that last as long as this worker."""
+    torch.set_num_threads(1)  # As in torch's workers. In a fork, more would hang on OpenMP's pool.
 
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def wait() -> None:
-        parent.join()
-        os._exit(1)
-
-    with suppress(OSError):
-        if sys.platform == "linux":
-            # The kernel kills us once the sentinel is readable. Unlike a thread, this does not
-            # slow every page fault, and it ends a worker that is stuck while holding the GIL.
-            fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
-            fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
-            if parent.is_alive():
-                return
-    threading.Thread(target=wait, daemon=True).start()
-
-
-def _give_way_to_parent() -> None:
-    """Or a worker that a task wakes would take the CPU from the parent, which has more to send."""
+    # A worker that a task wakes must not take the CPU from the parent, which has more to send.
     with suppress(AttributeError, OSError):  # Only Linux has this. The CPU share stays the same.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def _adapt_torch(loop: Any) -> None:
-    """Three changes to torch, which last only as long as this worker."""
-    # torch's watchdog would watch the fork server. _exit_with_parent watches the real parent.
-    if "ManagerWatchdog" in loop.__globals__:
-        watchdog = SimpleNamespace(is_alive=lambda: True)
-        Patch(loop.__globals__, "ManagerWatchdog", lambda _: lambda: watchdog).apply()
-
-    # For each kind of GPU, manual_seed formats the whole stack, in case seeding fails later on.
-    def seed_without_stack(stock: Any, seed: int) -> Any:
-        first_seeding.undo()
-        with Patch(sys, "tracebacklimit", lambda _: 0):
-            return stock(seed)
-
-    first_seeding = Patch(torch, "manual_seed", lambda stock: partial(seed_without_stack, stock))
-    first_seeding.apply()
 
     # In a worker, default_collate stacks into a new file in /dev/shm, for a transfer we do not use.
     stock = default_collate_fn_map[torch.Tensor]

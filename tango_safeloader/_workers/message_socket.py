@@ -23,12 +23,17 @@ _TRY_AGAIN = {errno.EAGAIN, errno.EWOULDBLOCK, errno.ENOBUFS, errno.ENOMEM}
 
 
 class Topic(enum.IntEnum):
+    """What a message is."""
+
     DATA = 0  # A task or a batch.
     REPORT = 1  # A log record or a warning.
     FAILURE = 2  # An error that ends the epoch.
+    OPENING = 3  # What a worker needs for a new run of tasks.
 
 
 class MessageSocket:
+    """One end of the pair. Any thread may send, and one receives."""
+
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
         end.set_inheritable(False)
@@ -36,7 +41,7 @@ class MessageSocket:
             _enlarge_buffers(end)
         self.socket = end
         self.close = weakref.finalize(self, end.close)
-        self.close.atexit = False  # torch's pinning thread may still be reading then.
+        self.close.atexit = False  # Workers are dismissed through it then.
         self._scratch = memoryview(bytearray(_READ_SIZE))
         self._received, self._unsent = bytearray(), bytearray()
         self._lock = threading.RLock()

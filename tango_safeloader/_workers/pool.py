@@ -1,209 +1,215 @@
-"""The parent's side of a loader's queues.
+"""The pool: it starts workers, sends each its tasks, and takes each one's results in order.
 
-Each worker has its own socket and buffer. With no lock between processes, a worker that dies
-at any moment blocks nobody, and its socket closes, which tells the parent at once.
+It keeps every task until its result has been taken. So when forked workers hang, die or use a
+connection of the parent's, it can start clean ones and give them the same tasks.
 """
 
-import collections
 import copy
 import math
-import os
 import pickle
-import queue
 import selectors
-import signal
-import socket
-import threading
 import time
-from collections.abc import Iterator
-from multiprocessing.process import BaseProcess
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from multiprocessing import util
 from typing import Any
 
-from torch._utils import ExceptionWrapper
-from torch.utils.data._utils.pin_memory import _pin_memory_loop
-
+from tango_safeloader._pickling.check.problems import Cures
 from tango_safeloader._util.errors import WorkerError
 from tango_safeloader._workers import relay
-from tango_safeloader._workers.batch_buffer import TRACE_SIGNAL, BatchBuffer
-from tango_safeloader._workers.message_socket import MessageSocket, Selector, Topic
-from tango_safeloader._workers.start.shared_pickle import SharedPickle
+from tango_safeloader._workers.loop import Forked, Job, Pickled
+from tango_safeloader._workers.message_socket import Selector, Topic
+from tango_safeloader._workers.start.choice import ForkTrouble, Start
+from tango_safeloader._workers.start.clean.shared_pickle import (
+    ParentState,
+    SharedPickle,
+    with_culprits_named,
+)
+from tango_safeloader._workers.start.fork import hangs
+from tango_safeloader._workers.start.fork.descriptors import Inheritance
 from tango_safeloader._workers.transfer import Codec
+from tango_safeloader._workers.worker import Worker
 
-_LONGEST_POLL = 3600.0  # poll() cannot wait for more than 24 days at once.
-_SIGNAL_CAUSES = {
-    "SIGKILL": " The usual cause is a lack of memory: try fewer workers or smaller batches.",
-    "SIGBUS": " The usual cause is a mapped file that was truncated, or full shared memory.",
-}
+_GRACE_SECONDS = 3.0  # For all workers together to finish their present tasks and exit.
+_LOOK_EVERY = 0.25  # Seconds of waiting, after which forked workers are looked at for a hang.
 
 
-class WorkerChannel:
-    """The connection to one worker. To torch, it is that worker's index queue."""
+@dataclass
+class _Crew:
+    """The processes of one start. Apart from the pool, so that its finalizer can end them."""
 
-    def __init__(self, worker_id: int, process: BaseProcess, codec: Codec) -> None:
-        self.worker_id, self.process, self.codec = worker_id, process, codec
-        ours, self.worker_socket = socket.socketpair()
-        self.messages, self.batch_buffer = MessageSocket(ours), BatchBuffer()
-        self.told_to_exit = False
+    workers: list[Worker] = field(default_factory=list)
+    inheritance: Inheritance | None = None
 
-    def put(self, task: Any) -> None:
-        self.told_to_exit = self.told_to_exit or task is None
-        self.messages.send(Topic.DATA, self.codec.encode(task))
-
-    def close(self) -> None:
-        try:
-            while messages := self.messages.receive():  # What it logged as it ended.
-                for topic, body in messages:
-                    if topic == Topic.REPORT:
-                        relay.replay(body, self.worker_id)
-        finally:
-            self.messages.close()
-            self.batch_buffer.close()
-
-    def worker_traceback(self) -> str:
-        """A sentence that shows what code the worker is running, for a timeout's message."""
-        if TRACE_SIGNAL is not None and self.process.pid and self.process.is_alive():
-            os.kill(self.process.pid, TRACE_SIGNAL)
-            time.sleep(0.2)
-        trace = self.batch_buffer.crash_trace().rpartition("Stack (most recent call first):")[2]
-        where = f", innermost call first:{trace}" if trace else "."
-        return f"Worker {self.worker_id} is still busy{where}"
-
-    def exit_error(self) -> WorkerError:
-        self.process.join(timeout=2)
-        code = self.process.exitcode
-        if code is not None and -code in signal.valid_signals():
-            name = getattr(signal.Signals._value2member_map_.get(-code), "name", f"signal {-code}")
-            how = f"was killed by {name}.{_SIGNAL_CAUSES.get(name, '')}"
-        else:
-            how = f"exited unexpectedly with code {code}."
-        message = f"DataLoader worker {self.worker_id} (pid {self.process.pid}) {how}"
-        return WorkerError(f"{message}\n{self.batch_buffer.crash_trace()}".rstrip())
+    def end(self, grace: float) -> None:
+        workers, self.workers = self.workers, []
+        deadline = time.monotonic() + grace
+        for worker in workers:
+            worker.dismiss()
+        for worker in workers:
+            worker.close(deadline)
+        if self.inheritance:
+            self.inheritance.close()
+            self.inheritance = None
 
 
-class ResultQueue:
-    """The batches from all of one loader's workers. To torch, it is the result queue."""
+class WorkerPool:
+    """``size`` workers that run one job. They end when the pool is closed or dropped.
 
-    def __init__(self) -> None:
-        self.pickles: tuple[SharedPickle, ...] = ()  # Kept until the last worker has started.
-        self.channels: list[WorkerChannel] = []
-        self.failure: BaseException | None = None
-        self._failure_passed_on = False
-        self._ready: collections.deque[tuple[WorkerChannel | None, Any]] = collections.deque()
-        self._selector = Selector()
-        self._wake_reader, self._wake_writer = map(MessageSocket, socket.socketpair())
-        self._selector.register(self._wake_reader.socket, selectors.EVENT_READ)
-
-    def add(self, channel: WorkerChannel) -> None:
-        self.channels.append(channel)
-        self._selector.register(channel.messages.socket, selectors.EVENT_READ, channel)
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        while self._ready or self._wait(timeout if block else 0):
-            channel, message = self._ready.popleft()
-            if channel is None:
-                return message
-            try:
-                return channel.codec.decode(message, channel.batch_buffer)
-            except Exception as error:
-                batch = f"A batch from DataLoader worker {channel.worker_id}"
-                self.failure = WorkerError(f"{batch} cannot be unpickled: {error!r}")
-                if not _is_pinning_thread():
-                    raise copy.copy(self.failure) from error
-        # A batch is lost, so every later call fails too. Raising the stored error itself would
-        # give it a traceback, which would keep the loader and its workers alive.
-        assert self.failure is not None
-        if not _is_pinning_thread():
-            raise copy.copy(self.failure)
-        if self._failure_passed_on:  # The thread asks again at once, so let it wait for put().
-            self._read_for(timeout)
-        self._failure_passed_on = True
-        return _FailureForConsumer(self.failure)
-
-    def put(self, message: Any) -> None:
-        """Only torch's shutdown puts a message here, to wake its pinning thread."""
-        self._ready.append((None, message))
-        self._wake_writer.send(Topic.DATA, b"")
-
-    def dismiss(self, seconds: float) -> None:
-        """Ask all the workers to end, and kill those that have not in time."""
-        deadline = time.monotonic() + seconds
-        for channel in self.channels:
-            channel.put(None)
-        for channel in self.channels:
-            channel.process.join(max(0, deadline - time.monotonic()))
-            channel.process.kill()
-
-    def close(self) -> None:
-        self._wake_reader.close()
-        self._wake_writer.close()
-
-    def _wait(self, timeout: float | None) -> bool:
-        """True once a message is ready, and False once there is a failure."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while not self._ready and self.failure is None:
-            if not self._read_for(deadline - time.monotonic()) and time.monotonic() >= deadline:
-                raise queue.Empty
-        return bool(self._ready)
-
-    def _read_for(self, seconds: float | None) -> bool:
-        """Wait for any socket, and read those that are ready. Whether there was one."""
-        events = self._selector.select(
-            _LONGEST_POLL if seconds is None else min(seconds, _LONGEST_POLL)
-        )
-        for key, _ in events:
-            self._read(key.data) if key.data else self._wake_reader.receive()
-        return bool(events)
-
-    def _read(self, channel: WorkerChannel) -> None:
-        messages = channel.messages.receive()
-        if messages is None:
-            self._selector.unregister(channel.messages.socket)
-            if not channel.told_to_exit:
-                self.failure = self.failure or channel.exit_error()
-        for topic, body in messages or ():
-            if topic == Topic.DATA:
-                self._ready.append((channel, body))
-            elif topic == Topic.FAILURE:
-                self.failure = self.failure or pickle.loads(body)
-            else:
-                try:
-                    relay.replay(body, channel.worker_id)
-                except Warning as error:  # The user's warning filter made it an error.
-                    self.failure = self.failure or error.with_traceback(None)
-
-
-class _FailureForConsumer:
-    """Takes an error through torch's pinning thread, which would die of it and print it.
-
-    That thread passes on a result unchanged if it holds an ``ExceptionWrapper``. The thread that
-    wants the batch then unpacks it, and gets the error.
+    After a failure that loses a result, they are killed, and every later ``wait`` raises it again.
     """
 
-    def __init__(self, failure: BaseException) -> None:
-        self._failure = failure
+    def __init__(self, job: Job, size: int, start: Start) -> None:
+        self.size, self.start, self._job = size, start, job
+        self._openings: Sequence[Any] = ()
+        self._tasks: list[deque[Any]] = [deque() for _ in range(size)]
+        """For each worker, the tasks whose results have not been taken."""
+        self._unwanted = [0] * size
+        """For each worker, how many results are still to come from an earlier run of tasks."""
+        self._failure: BaseException | None = None
+        self._restarts = start.may_fall_back and not start.is_aside
+        self._crew = _Crew()
+        # With a priority, it also runs at exit, before multiprocessing waits for its children.
+        self.close = util.Finalize(self, self._crew.end, (_GRACE_SECONDS,), exitpriority=10)
+        self._launch()
 
-    def __iter__(self) -> Iterator[Any]:
-        if not _is_pinning_thread():
-            raise copy.copy(self._failure)
-        return iter((None, ExceptionWrapper((type(self._failure), self._failure, None))))
+    def begin(self, openings: Sequence[Any]) -> None:
+        """Start a new run of tasks, with an opening for each worker. Earlier tasks are dropped."""
+        self._openings = openings
+        for worker, tasks in zip(self._crew.workers, self._tasks, strict=True):
+            self._unwanted[worker.id] += len(tasks)
+            tasks.clear()
+            self._drop_unwanted(worker)
+            self._send(worker, Topic.OPENING, openings[worker.id])
 
+    def submit(self, worker_id: int, task: Any) -> None:
+        if self._crew.workers:
+            self._send(self._crew.workers[worker_id], Topic.DATA, task)
+        self._tasks[worker_id].append(task)
 
-def _is_pinning_thread() -> bool:
-    return getattr(threading.current_thread(), "_target", None) is _pin_memory_loop
+    def wait(self, worker_id: int | None, timeout: float = math.inf) -> int | None:
+        """A worker with a result to take: that one, or any for ``None``. ``None`` on a timeout."""
+        deadline, has_read = time.monotonic() + timeout, False
+        while True:
+            if isinstance(self._failure, ForkTrouble) and self._restarts:
+                self._start_clean(self._failure)
+                deadline = time.monotonic() + timeout
+            workers = self._crew.workers
+            for worker in workers if worker_id is None else workers[worker_id : worker_id + 1]:
+                if worker.results and not isinstance(self._failure, ForkTrouble):
+                    return worker.id
+            if self._failure is not None:
+                self.kill()
+                # A copy, since a traceback on the stored error would keep the loader alive.
+                raise copy.copy(self._failure)
+            if (left := deadline - time.monotonic()) <= 0 and has_read:
+                return None
+            has_read = True
+            self._read_for(min(left, _LOOK_EVERY))
 
+    def take(self, worker_id: int) -> Any:
+        """That worker's oldest result, once ``wait`` has named it."""
+        worker = self._crew.workers[worker_id]
+        self._tasks[worker_id].popleft()
+        try:
+            return self._codec.decode(worker.results.popleft(), worker.batch_buffer)
+        except Exception as error:
+            message = f"A batch from DataLoader worker {worker_id} cannot be unpickled: {error!r}"
+            self.kill(WorkerError(message))
+            raise WorkerError(message) from error
 
-class DoneEvent:
-    """To torch, the event that tells workers to skip what is left of their tasks."""
+    def stack_of(self, worker_id: int) -> str:
+        return self._crew.workers[worker_id].stack()
 
-    def __init__(self) -> None:
-        self.batch_buffers: list[BatchBuffer] = []
-        self._is_set, self._owner = False, os.getpid()
+    def is_healthy(self) -> bool:
+        workers = self._crew.workers
+        return bool(workers) and self._failure is None and all(w.is_alive() for w in workers)
 
-    def set(self) -> None:
-        self._is_set = True
-        if os.getpid() == self._owner:  # A forked child may collect its copy of the iterator.
-            for batch_buffer in self.batch_buffers:
-                batch_buffer.stop()
+    def kill(self, failure: BaseException | None = None) -> None:
+        """End the workers now, whatever they are doing."""
+        self._failure = self._failure or failure
+        self._crew.end(0)
 
-    def is_set(self) -> bool:
-        return self._is_set
+    def _launch(self) -> None:
+        crew, start, job = self._crew, self.start, self._job
+        parcel: Forked | Pickled
+        if start.is_forked:
+            crew.inheritance = Inheritance(strict=start.is_automatic)
+            parcel, libraries, self._codec = Forked(job, crew.inheritance), [], Codec(None)
+        else:
+            state = ParentState(job.objects, start.step)
+            parcel = Pickled(SharedPickle({"program": job.program}), state)
+            libraries, self._codec = state.libraries, Codec(state.classes)
+        self._selector = Selector()
+        try:
+            for worker_id in range(self.size):
+                crew.workers.append(worker := Worker(worker_id, start, parcel, libraries))
+                self._selector.register(worker.messages.socket, selectors.EVENT_READ, worker)
+        except BaseException:
+            self.kill()
+            raise
+        if start.may_fall_back and not hangs.can_see(worker.pid) and worker.is_alive():
+            self._failure = ForkTrouble("This system does not show whether a forked worker hangs.")
+
+    def _start_clean(self, trouble: ForkTrouble) -> None:
+        self.kill()
+        self.start.fall_back(trouble)
+        self._restarts = False
+        self._unwanted = [0] * self.size
+        self._failure = WorkerError(f"{trouble} Clean workers could not be started instead.")
+        self._launch()
+        for worker in self._crew.workers:
+            self._send(worker, Topic.OPENING, self._openings[worker.id])
+            for task in self._tasks[worker.id]:
+                self._send(worker, Topic.DATA, task)
+        self._failure = None
+
+    def _send(self, worker: Worker, topic: Topic, message: Any) -> None:
+        try:
+            body = self._codec.encode(message)
+        except Exception as error:
+            objects = {"the sampler's index": message}
+            raise with_culprits_named(error, objects, self.start.step, Cures.NONE) from None
+        worker.messages.send(topic, body)
+
+    def _read_for(self, seconds: float) -> None:
+        """Read the sockets that are ready within that time, and note any failure."""
+        events = self._selector.select(seconds)
+        for key, _ in events:
+            self._read(key.data)
+        if (inheritance := self._crew.inheritance) is None:
+            return
+        if inheritance.connection_was_used():  # Whatever else went wrong may follow from this.
+            self._fork_failed(
+                ForkTrouble("A forked DataLoader worker used a connection of the main process's.")
+            )
+        elif not events and seconds > 0:
+            for worker in self._crew.workers:
+                if self._failure is None and worker.hang_watch.is_hung():
+                    self._fork_failed(worker.hang_error())
+
+    def _fork_failed(self, trouble: ForkTrouble) -> None:
+        cure = ' Open it in each worker, or use start_method "auto".'
+        self._failure = trouble if self.start.may_fall_back else ForkTrouble(f"{trouble}{cure}")
+
+    def _read(self, worker: Worker) -> None:
+        if (messages := worker.messages.receive()) is None:
+            self._selector.unregister(worker.messages.socket)
+            self._failure = self._failure or worker.exit_error()
+        for topic, body in messages or ():
+            if topic == Topic.DATA:
+                worker.results.append(body)
+            elif topic == Topic.FAILURE:
+                self._failure = self._failure or pickle.loads(body)
+            else:
+                try:
+                    relay.replay(body, worker.id)
+                except Warning as error:  # The user's warning filter made it an error.
+                    self._failure = self._failure or error.with_traceback(None)
+        self._drop_unwanted(worker)
+
+    def _drop_unwanted(self, worker: Worker) -> None:
+        while self._unwanted[worker.id] and worker.results:
+            self._unwanted[worker.id] -= 1
+            self._codec.discard(worker.results.popleft(), worker.batch_buffer)

@@ -27,8 +27,11 @@ def forward(send: Callable[[bytes], None]) -> None:
         send(pickle.dumps((str(message), names, filename, lineno, files.get(filename))))
 
     Patch(warnings, "showwarning", lambda _: show_warning).apply()
-    logging.root.handlers = [_Forwarder(send)]
-    cli_logger.handlers, cli_logger.propagate, cli_logger.disabled = [], True, False
+    # A fork has its parent's handlers, which would show each record a second time.
+    for logger in (cli_logger, *logging.root.manager.loggerDict.values()):
+        if isinstance(logger, logging.Logger) and (logger.handlers or logger is cli_logger):
+            logger.handlers, logger.propagate = [], True
+    logging.root.handlers, cli_logger.disabled = [_Forwarder(send)], False
 
 
 def replay(message: bytes, worker_id: int) -> None:
@@ -49,6 +52,8 @@ def replay(message: bytes, worker_id: int) -> None:
 
 
 class _Forwarder(logging.Handler):
+    """Sends each record as text and plain fields, since its arguments may not pickle."""
+
     def __init__(self, send: Callable[[bytes], None]) -> None:
         super().__init__()
         self._send = send

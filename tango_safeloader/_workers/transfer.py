@@ -5,13 +5,16 @@ offset. The data lies in a slot of the worker's buffer, or else follows the head
 """
 
 import ctypes
+import functools
 import io
 import mmap
 import pickle
 import struct
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -38,15 +41,19 @@ place; and whether the pickle refers to classes by number."""
 
 
 class Codec:
-    """Pickles messages. ``classes`` went to the worker by value; both ends list them alike."""
+    """Pickles messages, such that a class comes back as the very class that it was.
 
-    def __init__(self, classes: Sequence[type], by_name: bool = False) -> None:
-        self._classes, self._by_name = classes, by_name
-        self._numbers = {id(cls): number for number, cls in enumerate(classes)}
+    ``classes`` went to a clean worker by value, and both ends list them alike. For a fork it is
+    ``None``: there, a class has the same address at both ends.
+    """
+
+    def __init__(self, classes: Sequence[type] | None) -> None:
+        self._classes = classes or ()
+        self._numbers = None if classes is None else {id(c): n for n, c in enumerate(classes)}
         self._idle: list[_MessagePickler] = []  # Making a pickler costs as much as using it.
 
     def encode(self, obj: Any, batch_buffer: BatchBuffer | None = None) -> bytes:
-        pickler = self._idle.pop() if self._idle else _MessagePickler(self._numbers, self._by_name)
+        pickler = self._idle.pop() if self._idle else _MessagePickler(self._numbers)
         pickler.dump(obj)
         pickled, parts, offset = pickler.stream.getvalue(), pickler.parts, pickler.offset
         layout = offset, offset + len(pickled), pickler.has_large_tensor, pickler.has_classes
@@ -76,10 +83,16 @@ class Codec:
             if buffer and borrowed is None:
                 buffer.release_slot(slot)
 
+    def discard(self, message: bytes, batch_buffer: BatchBuffer) -> None:
+        if slot := _HEADER.unpack_from(message)[0]:
+            batch_buffer.release_slot(slot)
+
 
 class _MessagePickler(Pickler):
-    def __init__(self, numbers: dict[int, int], by_name: bool) -> None:
-        self._numbers, self._by_name = numbers, by_name
+    """Leaves the values of tensors and arrays out of the pickle, in ``parts``."""
+
+    def __init__(self, numbers: dict[int, int] | None) -> None:
+        self._numbers = numbers
         self.stream = io.BytesIO()
         # pickle replaces this buffer with what decode() gives it. The list makes it do so once.
         placeholder = pickle.PickleBuffer(bytearray())
@@ -107,10 +120,15 @@ class _MessagePickler(Pickler):
 
     def reduce_definition(self, obj: Any) -> Any:
         # By value, the parent's own class would be overwritten with the worker's copy.
-        if id(obj) in self._numbers:
+        if self._numbers is None:
+            if _has_name(obj):
+                return NotImplemented
+            if isinstance(obj, type):
+                return _inherited_class, (id(obj), obj.__qualname__, _by_value(obj))
+        elif id(obj) in self._numbers:
             self.has_classes = True
             return attached, (self._numbers[id(obj)],)
-        return NotImplemented if self._by_name else super().reduce_definition(obj)
+        return super().reduce_definition(obj)
 
     def reduce_torch(self, obj: Any) -> Any:
         on_gpu = issubclass(type(obj), torch.Tensor) and obj.is_cuda and has_process_reducer(obj)
@@ -143,6 +161,35 @@ class _MessagePickler(Pickler):
         self.parts.append(memory)
         self.offset += padded(len(memory))
         return offset
+
+
+def _has_name(definition: Any) -> bool:
+    found = sys.modules.get(definition.__module__)
+    for name in definition.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is definition
+
+
+@functools.lru_cache(maxsize=256)
+def _by_value(cls: type) -> bytes:
+    """For the other end to load if it lacks the class, which was then made after the fork."""
+    try:
+        return cloudpickle.dumps(cls)
+    except Exception:
+        return b""
+
+
+@functools.lru_cache(maxsize=256)
+def _inherited_class(address: int, name: str, by_value: bytes) -> type:
+    classes: list[type] = [object]
+    for cls in classes:
+        if (id(cls), cls.__qualname__) == (address, name):
+            return cls
+        subclasses: list[type] = type.__subclasses__(cls)
+        classes += (subclass for subclass in subclasses if subclass.__base__ is cls)
+    if not by_value:
+        raise pickle.UnpicklingError(f"The class {name} is not in both processes.")
+    return pickle.loads(by_value)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import random
+import sys
 import traceback
 
 import h5py
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import toy
+from harness import CLEAN
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader
@@ -288,21 +290,23 @@ class OnlyInParent:
 
 
 READ = []
+IN_A_CLEAN_WORKER = {"num_workers": 1, "start_method": CLEAN}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the main process tries it in a fork")
 def test_an_item_that_fails_only_in_a_worker_is_diagnosed(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     dataset, before = OnlyInParent(), random.getstate()
     READ.clear()
-    text = str(error_of(dataset, 4, num_workers=1))
+    text = str(error_of(dataset, 4, **IN_A_CLEAN_WORKER))
     assert "index 5. It fails in a worker, but works in the main process. Something" in text
     assert all(cure in text for cure in ("-i", "worker_init_fn", "PYTHONHASHSEED"))
-    assert ('start_method="fork"' in text) == hasattr(os, "fork")
-    assert (READ, dataset.file) == ([5], None)
-    assert "may be chance" in str(error_of(OnlyInParent(is_random=True), 4, num_workers=1))
+    assert 'start_method="auto"' in text
+    assert (READ, dataset.file) == ([], None)
+    assert "may be chance" in str(error_of(OnlyInParent(is_random=True), 4, **IN_A_CLEAN_WORKER))
     assert random.getstate() == before
     assert "works in the main process" in str(
-        error_of(failing_in_workers(), skip_errors=1, num_workers=1)
+        error_of(failing_in_workers(), skip_errors=1, **IN_A_CLEAN_WORKER)
     )
 
 
@@ -332,7 +336,7 @@ def test_the_main_process_reads_no_sample_that_could_write_to_a_map(tmp_path, wr
         rows[index] += 1
         return 1 / (1 - index)
 
-    loader = SafeDataLoader(toy.Calls(shifted, 2), num_workers=1, verify=True)
+    loader = SafeDataLoader(toy.Calls(shifted, 2), verify=True, **IN_A_CLEAN_WORKER)
     with pytest.warns(SafeLoaderWarning, match="rows.npy"), pytest.raises(ZeroDivisionError):
         list(loader)
     assert not np.load(path).any()

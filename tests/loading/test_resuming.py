@@ -363,18 +363,27 @@ def test_an_iterable_dataset_with_a_state_of_its_own_is_not_read_again():
 
 
 @pytest.mark.parametrize("taken", [2, 4])
-def test_lightnings_way_of_driving_a_loader(taken):
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", ["shuffle", "in order", "torchdata distributed", "distributed"])
+def test_lightnings_way_of_driving_a_loader(name, workers, taken):
     """It sets the sampler's epoch after iter(), and stops by len()."""
 
     def make():
-        return SafeDataLoader(ROWS, 4, True, seed=1, collate_fn=list)
+        options = {"sampler": data.DistributedSampler(ROWS, 1, 0)}
+        options = SAMPLERS[name]() if name in SAMPLERS else options
+        return SafeDataLoader(ROWS, 4, seed=1, num_workers=workers, collate_fn=list, **options)
 
-    events, _ = run_with_states(make(), 2)
+    def name_epoch(loader, epoch):
+        if hasattr(loader.sampler, "set_epoch"):
+            loader.sampler.set_epoch(epoch)
+
+    (unbroken := make()).set_epoch(taken // 4)
+    expected = list(unbroken)[taken % 4 :]
     batches = iter(loader := make())
-    loader.sampler.set_epoch(0)
+    name_epoch(loader, 0)
     list(itertools.islice(batches, taken))
-    ask = eval(
-        "lambda a: a.state_dict()", {"__name__": "lightning.pytorch.utilities.combined_loader"}
-    )
-    (resumed := make()).load_state_dict(ask(loader))
-    assert list(resumed) == (events[2:4] if taken == 2 else events[5:9])
+    (resumed := make()).load_state_dict(loader.state_dict())
+    batches = iter(resumed)
+    name_epoch(resumed, taken // 4)
+    assert list(batches) == expected
+    assert "set_epoch" not in vars(resumed.sampler)

@@ -17,6 +17,7 @@ from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader
 from tango_safeloader._loader.components import check_arguments
 from tango_safeloader._loader.samplers import ordered
 from tango_safeloader._loader.samplers.by_field import BalancedSampler, BucketBatchSampler
+from tango_safeloader._loader.samplers.share import RankShare
 
 LABELS = [0] * 40 + [1] * 15 + [2] * 5
 LENGTHS = [1 + index * 7 % 20 for index in range(60)]
@@ -196,8 +197,9 @@ def test_samplers_states_and_huge_datasets_on_two_real_ranks(project):
 @pytest.mark.parametrize("size", [1, 2, 10, 11])
 def test_a_shard_has_the_order_of_torchs_distributed_sampler(shuffle, size):
     for rank in range(3):
-        arguments = range(size), 3, rank, shuffle, 5
-        assert list(ordered.Shard(*arguments)) == list(DistributedSampler(*arguments))
+        shard = ordered.Shard(range(size), shuffle, 5)
+        expected = list(DistributedSampler(range(size), 3, rank, shuffle, shard.seed))
+        assert shard.order(0, 5, RankShare(rank, 3))[:].tolist() == expected
 
 
 @pytest.mark.parametrize("size", [10**11, 2**62, 2**63 - 1])

@@ -147,16 +147,6 @@ def test_a_worker_init_fn_has_the_last_word_when_there_is_no_seed():
     assert run[0][7] == random.Random(9).gauss(0, 1)
 
 
-def test_an_iterable_dataset_that_repeats_itself_draws_a_warning():
-    class Everything(IterableDataset):
-        def __iter__(self):
-            return ({"x": torch.tensor([i])} for i in range(2))
-
-    with pytest.warns(SafeLoaderWarning, match="same rows(.|\n)*get_worker_info"):
-        rows = [batch["x"].item() for batch in SafeDataLoader(Everything(), num_workers=2)]
-    assert rows == [0, 0, 1, 1]
-
-
 @pytest.mark.parametrize("seed", [None, 1])
 def test_an_iterable_dataset_that_shards_itself_is_left_as_it_is(seed):
     class Sharded(IterableDataset):

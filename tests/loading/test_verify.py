@@ -1,6 +1,5 @@
 import dataclasses
 import datetime
-import os
 import random
 import types
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import toy
+from harness import CLEAN
 from torch.utils.data import get_worker_info
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader, SafeLoaderStep
@@ -37,6 +37,7 @@ class Forgetful:
 @pytest.mark.parametrize("options", [{}, {"seed": 1}, {"skip_errors": 1}], ids=str)
 def test_a_difference_is_named_by_index_and_key(options, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    options = {**options, "start_method": CLEAN}
     batches = iter(SafeDataLoader(Forgetful(), 2, num_workers=2, verify=True, **options))
     next(batches)
     found = r"index 3, in item\['target'\]\['y'\]: 1 against 5 at \[1\].*-i.*PYTHONHASHSEED"
@@ -65,15 +66,12 @@ def test_a_step_gives_the_option_to_its_loaders():
             return list(self.dataloader(Forgetful(), batch_size=4))
 
     with pytest.raises(SampleError, match="index 3"):
-        Reads(num_workers=1, worker_options={"verify": True, "fast_hdf5": False}).result()
+        Reads(num_workers=1, worker_options={"verify": True, "start_method": CLEAN}).result()
 
 
-@pytest.mark.parametrize("options", [{}, {"seed": 1}, {"start_method": "fork"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"seed": 1}, {"start_method": CLEAN}], ids=str)
 @pytest.mark.slow
 def test_random_items_raise_no_alarm_and_nothing_changes(options):
-    if "start_method" in options and not hasattr(os, "fork"):
-        pytest.skip("no fork here")
-
     def run(verify):
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
         dataset = toy.Noisy()

@@ -218,9 +218,8 @@ def test_only_handles_that_forked_workers_would_share_are_warned_of(tmp_path, ro
     shutil.copy(rows_file, updated := tmp_path / "updated.h5")
     with (
         open(rows_file, "rb") as read,
-        open(updated, "r+b") as written,
         h5py.File(read) as over_read,
-        h5py.File(written) as over_written,
+        h5py.File(updated, "r+") as over_written,
         np.load(tmp_path / "arrays.npz") as archive,
         lmdb.open(str(tmp_path / "store")) as store,
     ):

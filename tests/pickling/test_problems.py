@@ -14,6 +14,7 @@ import h5py
 import pytest
 import torch
 import toy
+from harness import CLEAN
 from torch.utils.data import ConcatDataset, Subset
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader, UnpicklableError, check, lazy, portable
@@ -112,8 +113,8 @@ def test_both_cures_work_for_a_librarys_object():
         return list(SafeDataLoader(Scaled(None, 2, options=options), None, num_workers=1, **how))
 
     with pytest.raises(UnpicklableError, match=r"(?s)dataset\.options  .*options = lazy.*fork"):
-        rows(parsed())
-    assert rows(lazy(parsed)) == [0, 3]
+        rows(parsed(), start_method=CLEAN)
+    assert rows(parsed()) == rows(lazy(parsed), start_method=CLEAN) == [0, 3]
     assert rows(parsed(), start_method="fork") == [0, 3]
 
 

@@ -7,8 +7,8 @@ import tango.integrations.torch
 import torch
 
 del multiprocessing.reduction.ForkingPickler._extra_reducers
-del torch.utils.data.dataloader._MultiProcessingDataLoaderIter._shutdown_workers
-sys.modules["torch.utils.data._utils.signal_handling"] = None
+del torch.utils.data.dataloader.DataLoader._get_iterator
+sys.modules["torch.utils.data._utils.pin_memory"] = None
 del tango.Step._run_with_work_dir
 
 

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from tango import Step
 
 from tango_safeloader import SafeDataLoader, SafeLoaderStep
 
@@ -73,7 +72,7 @@ def test_steps_that_run_at_once_each_keep_their_own_threads():
     ("owner", "name"),
     [
         (threading.Thread, "start"),
-        (Step, "_run_with_work_dir"),
+        (torch.cuda, "manual_seed_all"),
         (torch.utils.data.DataLoader, "multiprocessing_context"),
     ],
 )

@@ -13,19 +13,23 @@ import h5py
 import numpy as np
 import pytest
 from h5py import File
+from harness import CLEAN
 
 from tango_safeloader._hdf5.io import open_files
+from tests.storage import test_unchanged_h5py as unchanged
 from tests.storage.random_files import outcome
 from tests.storage.test_unchanged_h5py import (
     ROWS,
-    in_worker,
-    loader_of,
     open_in_hdf5,
     replace,
     rewrite,
     settle,
     write,
 )
+
+# These tests count what HDF5 has open, and a fork would have what other tests have left open.
+in_worker = partial(unchanged.in_worker, start_method=CLEAN)
+loader_of = partial(unchanged.loader_of, start_method=CLEAN)
 
 
 @pytest.fixture

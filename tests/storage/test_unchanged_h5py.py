@@ -428,8 +428,7 @@ def test_only_workers_are_patched_and_not_when_it_is_turned_off(path):
     assert in_worker(is_patched) and not is_patched()
     assert not in_worker(is_patched, fast_hdf5=False)
     with File(path) as file:
-        got = in_worker(held_reads, file, file["x"], fast_hdf5=False)
-        assert got == (common_reads(file), ROWS[1].tolist(), 0)
+        assert in_worker(common_reads, file, fast_hdf5=False) == common_reads(file)
 
 
 def private_parts(path):

@@ -18,6 +18,8 @@ import psutil
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
 TIMEOUT = 580
+CLEAN = "forkserver" if sys.platform == "linux" else "spawn"
+"""This system's start method for workers that are not forks."""
 
 
 def ref(step):

@@ -3,7 +3,7 @@ import multiprocessing
 import os
 import sqlite3
 import sys
-import warnings
+from contextlib import closing
 
 import h5py
 import numpy as np
@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 import toy
+from harness import CLEAN
 
 from tango_safeloader import SafeDataLoader, UnpicklableError, get_context, lazy
 
@@ -20,6 +21,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def in_worker(function, **options):
+    options.setdefault("start_method", CLEAN)
     (item,) = SafeDataLoader(
         toy.Calls(lambda _: function(), 1), None, num_workers=1, collate_fn=lambda x: x, **options
     )
@@ -80,7 +82,7 @@ def test_what_is_shared_stays_shared(method):
 def test_a_lock_made_for_fork_is_refused_by_name():
     dataset = toy.Calls(int, counter=multiprocessing.get_context("fork").Value("i"))
     with pytest.raises(UnpicklableError, match=r"dataset\.counter (.|\n)*get_context"):
-        list(SafeDataLoader(dataset, num_workers=1))
+        list(SafeDataLoader(dataset, num_workers=1, start_method=CLEAN))
 
 
 @pytest.mark.slow
@@ -103,7 +105,7 @@ def test_the_dataset_is_pickled_once_an_epoch_and_changes_reach_new_workers():
             return {**vars(self), "function": self.array.__getitem__}
 
     dataset = Counted(None, 3, array=np.zeros(100_000), pickled=0)
-    loader = SafeDataLoader(dataset, num_workers=3)
+    loader = SafeDataLoader(dataset, num_workers=3, start_method=CLEAN)
     assert torch.cat(list(loader)).tolist() == [0, 0, 0]
     dataset.array += 1
     assert torch.cat(list(loader)).tolist() == [1, 1, 1]
@@ -136,12 +138,15 @@ def test_a_module_that_no_import_would_find_goes_by_value(tmp_path, monkeypatch)
     assert in_worker(lambda: triple(2) + module.triple(1)) == 9
 
 
-def test_what_was_done_to_a_lazy_proxy_reaches_the_worker(tmp_path):
+@pytest.mark.parametrize("method", ["auto", CLEAN])
+def test_what_was_done_to_a_lazy_proxy_reaches_the_worker(tmp_path, method):
     (table := tmp_path / "table.csv").write_text("header\nrow\n")
     lines, database = lazy(open, table), lazy(sqlite3.connect, ":memory:")
     lines.readline()
     database.text_factory = bytes
-    seen = in_worker(lambda: (lines.readline(), database.execute("select 'a'").fetchone()))
+    seen = in_worker(
+        lambda: (lines.readline(), database.execute("select 'a'").fetchone()), start_method=method
+    )
     assert seen == ("row\n", (b"a",))
     lines.close(), database.close()
     with pytest.raises(ValueError, match="mode 'r\\+'"):
@@ -178,22 +183,12 @@ def test_a_plain_loader_and_a_plain_process_take_the_context(rows_file):
 
 @linux
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_fork_inherits_everything_and_warns_of_unsafe_handles_only(rows_file):
+def test_a_fork_that_was_asked_for_inherits_everything_and_warns_of_unsafe_handles(rows_file):
     generator = (i for i in range(3))
-    with (
-        open(rows_file.with_suffix(".csv"), "wb"),  # A reader of this file is then not trusted.
-        open(rows_file.with_suffix(".csv"), "rb") as table,
-        h5py.File(rows_file) as safe,
-    ):
-        handles = {"table": table, "safe": safe, "reopened": lazy(open, rows_file, "rb")}
-        dataset = toy.Calls(lambda _: next(generator), 1, **handles)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+    with closing(sqlite3.connect(rows_file.with_suffix(".db"))) as db, h5py.File(rows_file) as safe:
+        dataset = toy.Calls(lambda _: next(generator), 1, safe=safe, db=db)
+        with pytest.warns(UserWarning, match=r"dataset\.db is an open sqlite3\.Connection"):
             assert list(SafeDataLoader(dataset, None, num_workers=1, start_method="fork")) == [0]
-    (text,) = [str(w.message) for w in caught if "unsafe" in str(w.message)]
-    assert "dataset.table" in text
-    assert "dataset.safe" not in text
-    assert "dataset.reopened" not in text
 
 
 @linux

@@ -1,4 +1,4 @@
-"""The settings of the process and of libraries, as each epoch's workers have them."""
+"""The settings of the process and of libraries, as each epoch's clean workers have them."""
 
 import csv
 import decimal
@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 import toy
+from harness import CLEAN
 
 from tango_safeloader import SafeDataLoader
 
@@ -22,7 +23,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 def loader_of(function, **options):
     dataset = toy.Calls(lambda _: function(), 1)
-    return SafeDataLoader(dataset, num_workers=1, collate_fn=list, **options)
+    return SafeDataLoader(dataset, num_workers=1, collate_fn=list, start_method=CLEAN, **options)
 
 
 def umask():

@@ -36,7 +36,7 @@ def values(loader):
 
 def fork_server():
     children = psutil.Process().children()
-    (server,) = [child for child in children if "start.fork_server" in " ".join(child.cmdline())]
+    (server,) = [child for child in children if "clean.fork_server" in " ".join(child.cmdline())]
     return server
 
 
@@ -73,7 +73,7 @@ def test_a_worker_dies_while_unpickling_for_a_plain_loader():
                 dataset, num_workers=1, multiprocessing_context=get_context()
             )
         )
-    assert "with code 3" in str(caught.value.__cause__)
+    assert "with code 3" in str(caught.value)
 
 
 @pytest.mark.parametrize("method", ["forkserver", "fork"])
@@ -109,7 +109,7 @@ def test_an_error_in_the_dataset_carries_its_traceback_and_ends_the_workers():
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("method", ["forkserver", "spawn", "fork"])
+@pytest.mark.parametrize("method", ["forkserver", "spawn", "fork", "auto"])
 @pytest.mark.slow
 def test_a_worker_segfaults(method):
     def crash_here(index):
@@ -158,7 +158,9 @@ def test_a_worker_is_killed_while_the_other_is_busy():
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.slow
 def test_the_fork_server_is_killed_between_epochs_or_within_one(persistent):
-    loader = SafeDataLoader(range(20), num_workers=2, persistent_workers=persistent)
+    loader = SafeDataLoader(
+        range(20), num_workers=2, persistent_workers=persistent, start_method="forkserver"
+    )
     assert values(loader) == list(range(20))
     kill(fork_server())
     assert values(loader) == list(range(20))
@@ -237,7 +239,8 @@ def test_an_epoch_is_abandoned_200_times():
         ("forkserver", "SIGTERM", False),
         ("forkserver", "SIGKILL", False),
         ("spawn", "SIGKILL", False),
-        ("fork", "SIGKILL", False),
+        ("auto", "SIGINT", True),
+        ("auto", "SIGKILL", False),
     ],
 )
 def test_a_signal_reaches_the_parent(project, method, name, to_group):
@@ -272,7 +275,7 @@ def test_dev_shm_is_full(project):
 def test_nothing_of_ours_is_open_to_other_users():
     dataset = toy.Calls(lambda index: torch.ones(100_000), array=np.ones(100_000))
     listening_before = {c.fd for c in psutil.Process().net_connections("all")}
-    batches = iter(SafeDataLoader(dataset, num_workers=2))
+    batches = iter(SafeDataLoader(dataset, num_workers=2, start_method="forkserver"))
     next(batches)
     server, segments = fork_server(), 0
     for process in (psutil.Process(), server, *server.children()):

@@ -1,4 +1,4 @@
-"""The globals, class attributes and code of the user's own modules, as workers see them."""
+"""The globals, class attributes and code of the user's own modules, as clean workers see them."""
 
 import builtins
 import functools
@@ -11,8 +11,9 @@ from pathlib import Path
 
 import h5py
 import pytest
+from harness import CLEAN
 
-from tango_safeloader import SafeDataLoader
+from tango_safeloader import SafeDataLoader, UnpicklableError
 from tango_safeloader._util.errors import SafeLoaderWarning, WorkerError
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -37,6 +38,7 @@ def idioms(shop):
 
 
 def loader_of(dataset, **options):
+    options = {"start_method": CLEAN, **options}
     return SafeDataLoader(dataset, num_workers=1, collate_fn=list, **options)
 
 
@@ -99,6 +101,7 @@ def test_the_collator_and_worker_init_fn_reach_state_too(shop):
     loader = SafeDataLoader(
         range(1),
         num_workers=1,
+        start_method=CLEAN,
         worker_init_fn=lambda _: vars(sys).update(offset=settings.OFFSET),
         collate_fn=lambda _: (settings.SCALE, sys.offset),
     )
@@ -218,16 +221,25 @@ class FailsToLoad:
         return int, ("no number",)
 
 
-def test_a_value_that_cannot_be_sent_stays_as_imported(shop):
+def test_a_value_that_cannot_be_sent_is_named_unless_the_import_makes_its_like(shop):
     settings, loader = shop.settings, loader_of(shop.readers.One(shop.readers.anything))
     settings.ANYTHING = [1]
     assert list(loader) == [[[1]]]
     settings.ANYTHING.append(n for n in [1])
-    assert list(loader) == [[None]]
+    with pytest.raises(UnpicklableError, match=r"shop\.settings\.ANYTHING is a list .* NoneType"):
+        list(loader)
     settings.ANYTHING.pop()
     assert list(loader) == [[[1]]]
     settings.ANYTHING = FailsToLoad()
-    assert list(loader) == [[None]]
+    with pytest.raises(UnpicklableError, match="ANYTHING is a FailsToLoad"):
+        list(loader)
+
+
+def test_an_entry_that_cannot_be_sent_is_named_if_the_code_uses_it(shop, idioms, tmp_path):
+    with open(tmp_path / "log", "w") as log:
+        idioms.OPTIONS.update(size=5, log_file=log)
+        with pytest.raises(UnpicklableError, match=r"OPTIONS\['log_file'\] is a TextIOWrapper"):
+            read(shop, lambda: (idioms.OPTIONS["size"], idioms.OPTIONS.get("log_file")))
 
 
 @pytest.mark.filterwarnings("error::tango_safeloader._util.errors.SafeLoaderWarning")

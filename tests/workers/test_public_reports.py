@@ -1,6 +1,7 @@
 """Public reports of "works with num_workers=0 or with fork, but not with spawn", re-created.
 
-Each gives the right rows, or an error that names a cure, and then that cure is shown to work.
+Each gives the right rows by default. From a clean start it does too, or else gives an error that
+names a cure, and then that cure is shown to work.
 """
 
 import collections
@@ -23,16 +24,17 @@ pytestmark = [
 ]
 
 
-def rows(dataset, **options):
-    loader = SafeDataLoader(dataset, 2, num_workers=2, collate_fn=list, **options)
-    return [row for batch in loader for row in batch]
+def rows(dataset, start_method="forkserver", **options):
+    options |= {"num_workers": 2, "collate_fn": list, "start_method": start_method}
+    return [row for batch in SafeDataLoader(dataset, 2, **options) for row in batch]
 
 
-def test_a_named_tuple_whose_fields_are_known_at_run_time():
+@pytest.mark.parametrize("method", ["auto", "forkserver"])
+def test_a_named_tuple_whose_fields_are_known_at_run_time(method):
     """tensorwerk/hangar-py#135"""
     sample = collections.namedtuple("Sample", ["image", "label"])
     dataset = toy.Calls(lambda index: sample(np.full(2, index), index), 4)
-    _, batch = SafeDataLoader(dataset, 2, num_workers=2)
+    _, batch = SafeDataLoader(dataset, 2, num_workers=2, start_method=method)
     assert type(batch) is sample and batch.label.tolist() == [2, 3]
 
 
@@ -126,7 +128,7 @@ def test_a_shared_value_from_the_fork_context():
         UnpicklableError, match=r"(?s)worker_init_fn.args\[0\]  .*get_context.*fork"
     ):
         workers_started(forked)
-    assert workers_started(get_context()) == workers_started(forked, start_method="fork") == 2
+    assert workers_started(get_context()) == workers_started(forked, start_method="auto") == 2
 
 
 class Transformed(toy.Calls):
@@ -144,6 +146,7 @@ def test_a_transform_compiled_by_torchscript():
     with pytest.raises(UnpicklableError, match=r"(?s)dataset\.transform  .*self\.transform = lazy"):
         rows(Transformed(None, 4, transform=scripted()))
     assert rows(Transformed(None, 4, transform=lazy(scripted))) == [0, 0, 1, 2]
+    assert rows(Transformed(None, 4, transform=scripted()), "auto") == [0, 0, 1, 2]
 
 
 def test_a_dataset_that_holds_another_loaders_iterator():
@@ -151,7 +154,7 @@ def test_a_dataset_that_holds_another_loaders_iterator():
     dataset = toy.Calls(int, 4, statistics=iter(torch.utils.data.DataLoader(range(9))))
     with pytest.raises(UnpicklableError, match=r"(?s)dataset\.statistics  .*lazy.*start_method"):
         rows(dataset)
-    assert rows(dataset, start_method="fork") == [0, 1, 2, 3]
+    assert rows(dataset, "auto") == [0, 1, 2, 3]
 
 
 def register_format(worker_id=None):
@@ -176,9 +179,10 @@ def test_an_image_format_that_was_registered_at_run_time(monkeypatch):
     monkeypatch.setattr(image, "ID", list(image.ID))
     monkeypatch.setattr(image, "OPEN", dict(image.OPEN))
     register_format()
-    with pytest.raises(image.UnidentifiedImageError, match=r"(?s)worker_init_fn.*fork"):
+    with pytest.raises(image.UnidentifiedImageError, match=r"(?s)worker_init_fn.*auto"):
         rows(toy.Calls(brightness, 4))
     assert rows(toy.Calls(brightness, 4), worker_init_fn=register_format) == [0, 1, 2, 3]
+    assert rows(toy.Calls(brightness, 4), "auto") == [0, 1, 2, 3]
 
 
 def test_a_loader_inside_a_joblib_job(project):

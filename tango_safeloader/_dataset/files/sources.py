@@ -175,7 +175,7 @@ class Sources:
 
     def for_workers(self) -> tuple[Any, ...]:
         """What is learnt, or each worker would survey again in every epoch; and the cache."""
-        self._learn_groups()
+        self.learn_groups()
         learnt = pickle.dumps((self._versions, self.offsets, self.details))
         return learnt, self.cache() if shared_memory.in_memory() else None
 
@@ -196,7 +196,7 @@ class Sources:
     def _drop_cache(self) -> None:
         self._cache, self._needs_cache = None, self._uses_cache()
 
-    def _learn_groups(self) -> None:
+    def learn_groups(self) -> None:
         """Survey the files of groups that are not learnt yet, as after a read from a pickle."""
         for file, version in enumerate(self._versions if self.has_groups else ()):
             if version is None:

@@ -114,7 +114,7 @@ KINDS = [
         proxy=refusing("write", "writestr", "mkdir"),
         subclasses=True,
     ),
-    Kind("zip.closed", open=_open_zip, eager=True, fork_safe=True, is_data=False),
+    Kind("zip.closed", open=_open_zip, eager=True, is_data=False),
     Kind(
         "zip.member",
         "zipfile:ZipExtFile",

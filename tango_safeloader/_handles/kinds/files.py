@@ -234,6 +234,6 @@ KINDS = [
     _kind("file.lzma", "lzma:LZMAFile", _describe_bz2_or_lzma, _open_compressed),
     _kind("file.temporary", "tempfile:_TemporaryFileWrapper", _describe_temporary),
     _kind("tar.member", "tarfile:ExFileObject", _describe_binary),
-    Kind("file.closed", open=_open_closed, eager=True, fork_safe=True, is_data=False),
-    Kind("file.standard", open=_open_standard, eager=True, fork_safe=True, is_data=False),
+    Kind("file.closed", open=_open_closed, eager=True, is_data=False),
+    Kind("file.standard", open=_open_standard, eager=True, is_data=False),
 ]

@@ -105,6 +105,14 @@ def refresh(recipe: Recipe) -> Recipe:
     return replace(recipe, hints={**recipe.hints, **_plugin_hints()})
 
 
+def flush_writers() -> list[h5py.File]:
+    """Flush the files that this process writes, so that a fork inherits nothing left to write."""
+    writers = list(_open_here(h5f.ACC_RDWR, h5f.OBJ_FILE).values())
+    for writer in writers:
+        writer.flush()
+    return writers
+
+
 def open_file(recipe: Recipe) -> h5py.File:
     _load_plugins(recipe.hints)
     options = dict(recipe.options)
@@ -224,10 +232,10 @@ def _writers() -> dict[Any, h5py.File]:
     return _open_here(h5f.ACC_RDWR)
 
 
-def _open_here(intent: int = 0) -> dict[Any, h5py.File]:
+def _open_here(intent: int = 0, types: int = FILE_HOLDERS) -> dict[Any, h5py.File]:
     """The files on disk that this process has open with the given flags, by identity."""
     found = {}
-    for identifier in h5f.get_obj_ids(types=FILE_HOLDERS):
+    for identifier in h5f.get_obj_ids(types=types):
         with suppress(ValueError, RuntimeError):  # Another thread may be closing it.
             file_id = h5i.get_file_id(identifier)
             if file_id.get_intent() & intent == intent:

@@ -161,14 +161,20 @@ def _reference(flavour: str, cls: type) -> Kind:
         lambda recipe: _convert_reference(flavour, bytes.fromhex(recipe.options["bytes"])),
         audience=Audience.EVERYWHERE,
         eager=True,
-        fork_safe=True,
         is_data=False,
     )
 
 
-_TRAITS: dict[str, Any] = dict(
-    audience=Audience.EVERYWHERE, shared=True, evictable=True, fork_safe=True
-)
+def _is_being_written(identifier: Any) -> bool:
+    """Even a read may flush a writer's caches, which forked workers would each have a copy of."""
+    if not identifier.valid:
+        return False
+    file = h5py.h5i.get_file_id(identifier)
+    return bool(file.get_intent() & h5py.h5f.ACC_RDWR) and h5py.File(file).driver != "core"
+
+
+_IDENTIFIER: dict[str, Any] = dict(eager=True, unsafe_after_fork=_is_being_written)
+_TRAITS: dict[str, Any] = dict(audience=Audience.EVERYWHERE, shared=True, evictable=True)
 _OBJECT: dict[str, Any] = dict(_TRAITS, describe=_describe, open=_open, subclasses=True)
 
 KINDS = [
@@ -180,9 +186,9 @@ KINDS = [
     _accessor("dimensions", "h5py._hl.dims:DimensionManager", lambda obj: obj.dims),
     _accessor("dimension", "h5py._hl.dims:DimensionProxy", lambda obj, axis: obj.dims[axis]),
     # Low-level identifiers go straight to C code, so they come back as real ones.
-    _accessor("file_id", "h5py.h5f:FileID", lambda obj: obj.id, eager=True),
-    _accessor("group_id", "h5py.h5g:GroupID", lambda obj: obj.id, eager=True),
-    _accessor("dataset_id", "h5py.h5d:DatasetID", lambda obj: obj.id, eager=True),
+    _accessor("file_id", "h5py.h5f:FileID", lambda obj: obj.id, **_IDENTIFIER),
+    _accessor("group_id", "h5py.h5g:GroupID", lambda obj: obj.id, **_IDENTIFIER),
+    _accessor("dataset_id", "h5py.h5d:DatasetID", lambda obj: obj.id, **_IDENTIFIER),
     _reference("object", h5py.Reference),
     _reference("region", h5py.RegionReference),
 ]

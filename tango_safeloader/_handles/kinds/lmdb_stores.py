@@ -196,6 +196,16 @@ def _refuse_cursor(cursor: Any) -> NoReturn:
     )
 
 
+def _is_unsafe_after_fork(handle: Any) -> bool:
+    """Readers are noted in the lock file by process, and a fork would use its parent's entries."""
+    import lmdb
+
+    env = handle if type(handle) is lmdb.Environment else linked(handle, "env")
+    with suppress(lmdb.Error):  # It is closed.
+        return env is not None and (env.flags()["lock"] or not env.flags()["readonly"])
+    return False
+
+
 KINDS = [
     Kind(
         _ENVIRONMENT,
@@ -204,6 +214,7 @@ KINDS = [
         _open_environment,
         audience=Audience.EVERYWHERE,
         proxy=_EnvironmentProxy,
+        unsafe_after_fork=_is_unsafe_after_fork,
         shared=True,
     ),
     Kind(
@@ -221,6 +232,7 @@ KINDS = [
         _open_transaction,
         audience=Audience.EVERYWHERE,
         proxy=refusing("put", "replace", "pop", "delete", "drop"),
+        unsafe_after_fork=_is_unsafe_after_fork,
     ),
     Kind("lmdb.cursor", "lmdb:Cursor", _refuse_cursor, audience=Audience.EVERYWHERE),
 ]

@@ -201,7 +201,7 @@ def _open_view(recipe: Recipe) -> memoryview:
     return view.toreadonly() if recipe.options["readonly"] else view
 
 
-_TRAITS: dict[str, Any] = dict(eager=True, fork_safe=True)
+_TRAITS: dict[str, Any] = dict(eager=True)
 
 KINDS = [
     Kind("map.mmap", mmap.mmap, _describe_mmap, _open_mmap, audience=Audience.PROCESSES, **_TRAITS),

@@ -103,7 +103,19 @@ def _member(name: str, cls: str, collection: str) -> Kind:
     return Kind(f"netcdf.{name}", cls, describe, open_member, **_TRAITS)
 
 
-_TRAITS: dict[str, Any] = dict(audience=Audience.EVERYWHERE, proxy=_NetCDFProxy)
+def _is_being_written(handle: Any) -> bool:
+    """Even a read may flush a writer's caches, which forked workers would each have a copy of."""
+    group = handle if hasattr(type(handle), "filepath") else handle.group()
+    while group.parent is not None:
+        group = group.parent
+    with suppress(Refusal):  # It is in memory.
+        return group.isopen() and is_open_for_writing(held_path(group.filepath()))
+    return False
+
+
+_TRAITS: dict[str, Any] = dict(
+    audience=Audience.EVERYWHERE, proxy=_NetCDFProxy, unsafe_after_fork=_is_being_written
+)
 
 KINDS = [
     Kind("netcdf.dataset", "netCDF4:Dataset", _describe_dataset, _open_dataset, **_TRAITS),

@@ -214,10 +214,18 @@ def _open_store(recipe: Recipe) -> Any:
     return store
 
 
-_TRAITS: dict[str, Any] = dict(audience=Audience.EVERYWHERE, shared=True, fork_safe=True)
+_TRAITS: dict[str, Any] = dict(audience=Audience.EVERYWHERE, shared=True)
 
 KINDS = [
-    Kind("pytables.file", "tables:File", _describe_file, _open_file, proxy=_FileProxy, **_TRAITS),
+    Kind(
+        "pytables.file",
+        "tables:File",
+        _describe_file,
+        _open_file,
+        proxy=_FileProxy,
+        unsafe_after_fork=lambda file: bool(file.isopen) and file.mode != "r",
+        **_TRAITS,
+    ),
     _node_kind("root", "tables.group:RootGroup"),
     _node_kind("soft_link", "tables.link:SoftLink"),
     *(

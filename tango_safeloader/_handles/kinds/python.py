@@ -43,7 +43,7 @@ def _kind(
     def make(recipe: Recipe) -> Any:
         return (build or cls)(*recipe.parts)
 
-    return Kind(name, cls, describe, make, eager=True, fork_safe=True, is_data=False, **traits)
+    return Kind(name, cls, describe, make, eager=True, is_data=False, **traits)
 
 
 def _nothing(obj: Any) -> tuple[()]:

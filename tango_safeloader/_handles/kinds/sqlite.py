@@ -324,7 +324,26 @@ def _open_cursor(recipe: Recipe) -> Any:
     return cursor
 
 
-_TRAITS: dict[str, Any] = dict(audience=Audience.EVERYWHERE, fork_safe=True)
+def _is_unsafe_after_fork(handle: Any) -> bool:
+    """A child lacks the locks that its copy believes it holds. A database in memory has none."""
+    import sqlite3
+
+    connection = getattr(handle, "connection", handle)
+    try:
+        if connection.in_transaction:
+            return True
+    except sqlite3.Error:  # It is closed.
+        return False
+    try:
+        with _plain_cursor(connection) as cursor:
+            return any(path for _, _, path in cursor.execute("PRAGMA database_list").fetchall())
+    except sqlite3.Error:  # It is locked, or belongs to another thread.
+        return True
+
+
+_TRAITS: dict[str, Any] = dict(
+    audience=Audience.EVERYWHERE, unsafe_after_fork=_is_unsafe_after_fork
+)
 
 KINDS = [
     Kind(

@@ -1,68 +1,45 @@
-"""One pass over a loader: what has been asked for, delivered and skipped, and how to resume it."""
+"""One pass over a map-style dataset."""
 
 import copy
 import logging
 import sys
 import warnings
-from collections.abc import Container, Iterator, Sized
+from collections.abc import Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
 import torch
 import xxhash
 
+from tango_safeloader._loader.epoch.base import NO_BATCH, Epoch, seeded_generator
 from tango_safeloader._loader.epoch.order import Order
 from tango_safeloader._loader.epoch.plain_data import from_plain, to_plain
+from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.reading.diagnosis import Diagnosis
 from tango_safeloader._loader.reading.failures import Failure, PackedError
-from tango_safeloader._loader.reading.fetcher import Outcome, Task
-from tango_safeloader._loader.seeds.streams import derive, draw_seed
+from tango_safeloader._loader.reading.task import Outcome, Task
+from tango_safeloader._loader.seeds.seeding import derive, draw_seed
 from tango_safeloader._loader.wrappers import show_indices
 from tango_safeloader._util.errors import SafeLoaderWarning, SampleError
-from tango_safeloader._util.machine import rank_and_world_size
 
 logger = logging.getLogger("tango_safeloader")
 
-NO_BATCH: Any = object()
-"""What ``accept`` gives when there is nothing to deliver, and the next result is to be taken."""
-
-
-class Epoch:
-    """What the passes over both kinds of dataset have in common.
-
-    It must not refer to the loader, which refers to it: the cycle would keep workers alive.
-    """
-
-    indices: Any = None
-    is_repeat = False
-    owed = 0
-
-    def __init__(self, loader: Any, number: int) -> None:
-        self.number, self.position, self.finished = number, 0, False
-        self.skipped: list[Any] = []
-        self.rank, self.world_size = rank_and_world_size()
-        self.key = None if loader.seed is None else derive(loader.seed, self.rank, number)
-        # Or torch would draw the workers' base seed from the trainer's stream.
-        self.generator = loader.generator if self.key is None else _generator(self.key)
-
-    def finish(self) -> None:
-        self.finished = True
-
 
 class IndexedEpoch(Epoch):
-    """A pass over a map-style dataset. To torch it is the sampler, which gives tasks."""
+    """Its tasks are the sampler's batches. It counts what ``skip_errors`` leaves out."""
 
-    def __init__(self, loader: Any, number: int, as_arrays: bool = False) -> None:
-        super().__init__(loader, number)
+    def __init__(self, plan: PassPlan, number: int) -> None:
+        super().__init__(plan, number)
         self.diagnosis: Diagnosis | None = None
-        self._order = Order(loader, number, as_arrays)
-        self._batched, self._skip_limit = loader._auto_collation, loader.skip_errors
+        self._order = Order(plan, number)
+        self._batched, self._skip_limit = plan.batched, plan.skip_errors
         if self.key is None and self._skip_limit:
-            self.key = derive(_next_seed_of(loader.generator), self.rank, number)
+            self.key = derive(_next_seed_of(plan.generator), self.rank, number)
+        self.may_repeat = self._skip_limit > 0 and self.world_size > 1 and self._order.is_split
+        self.owed = 0  # Batches that this rank has lost whole, and will make up for at the end.
         self._failures: dict[str, str] = {}  # What was logged of each skipped index, by its repr.
         self._spare: Any = None  # Indices to read again, for each batch that this rank is `owed`.
-        self._sent: dict[int, tuple[int | None, Task]] = {}  # Position and task, by torch's count.
-        self._count = 0
+        self._unfinished = 0  # Tasks that were given out, and are not done.
         self._later_done: set[int] = set()  # Positions delivered early, with in_order=False.
         self._last: tuple[int, Any] | None = None  # The latest position delivered, and its indices.
         self._expected: list[int] | None = None  # That position and a digest, from a loaded state.
@@ -70,10 +47,7 @@ class IndexedEpoch(Epoch):
         self._ahead: dict[int, Any] = {}
         self._drawn, self._exhausted, self._sampler_state = 0, False, None
 
-    def __len__(self) -> int:
-        return len(self._order.index_sampler)
-
-    def __iter__(self) -> Iterator[Task]:
+    def start(self) -> None:
         if self._order.stateful is not None:
             self._numbered = self._from_stateful(self._order.batches(0))
         else:
@@ -81,39 +55,27 @@ class IndexedEpoch(Epoch):
             self._numbered = enumerate(self._order.batches(start), start)
             if self.position or self._later_done:
                 self._numbered = self._not_yet_delivered(self._numbered)
-        return self
 
-    def __next__(self) -> Task:
+    def next_task(self, reader: int) -> Task | None:
         position, indices = next(self._numbered, (None, self._spare))
         if position is not None:
             key = None if self.key is None else derive(self.key, position)
-        elif self.owed and indices is not None and not self._sent:
+        elif self.owed and indices is not None and not self._unfinished:
             key = derive(self.key, "repeat", self.owed)
         else:
-            raise StopIteration
-        self._sent[self._count] = position, (key, indices)
-        self._count += 1
-        return key, indices
+            return None
+        self._unfinished += 1
+        return Task(position, key, indices)
 
-    def pass_over_failed(self, awaited: Container[int]) -> None:
-        """The user goes on after an error. Until now, resuming would have read its batch again."""
-        for count in [count for count in self._sent if count not in awaited]:
-            self._mark_done(count)
-
-    def accept(self, result: Any, awaited: Container[int]) -> Any:
-        """The batch in a fetcher's result, which is for the one task that is no longer awaited."""
-        for count in self._sent:
-            if count not in awaited:
-                break
-        position, task = self._sent[count]
-        kept = task[1] if self._batched else [task[1]]
+    def accept(self, reader: int, task: Task, result: Any) -> Any:
+        kept = task.indices if self._batched else [task.indices]
         if type(result) is Outcome:
             self._examine(task, result)
             kept = kept if result.kept is None else result.kept
             result = NO_BATCH if result.kept == [] else result.batch
-        self._mark_done(count)
-        self.indices, self.is_repeat = kept if self._batched else None, position is None
-        if self._skip_limit and self.world_size > 1:
+        self.pass_over(reader, task)
+        self.indices, self.is_repeat = kept if self._batched else None, task.position is None
+        if self.may_repeat:
             self._keep_ranks_even(None if result is NO_BATCH else kept)
         return result
 
@@ -143,7 +105,6 @@ class IndexedEpoch(Epoch):
         }
 
     def load(self, state: dict[str, Any], started: bool) -> None:
-        """A state without the keys of ``save`` gives only the position."""
         self.position = state["position"]
         if "snapshots" in state:
             self._order.load(from_plain(state["snapshots"]), started)
@@ -157,7 +118,9 @@ class IndexedEpoch(Epoch):
         else:
             self._order.stateful = None if self.position else self._order.stateful
         if started:  # The first run has drawn the workers' base seed, so this one must draw none.
-            self.generator = _generator(derive(self.key, self.rank, self.number, self.position))
+            self.generator = seeded_generator(
+                derive(self.key, self.rank, self.number, self.position)
+            )
 
     def _from_stateful(self, batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
         yield from list(self._ahead.items())
@@ -186,8 +149,9 @@ class IndexedEpoch(Epoch):
             if position >= start and position not in done:
                 yield position, indices
 
-    def _mark_done(self, count: int) -> None:
-        position, (_, indices) = self._sent.pop(count)
+    def pass_over(self, reader: int, task: Task) -> None:
+        position, _, indices = task
+        self._unfinished -= 1
         if position is None:
             self.owed -= 1
             return
@@ -205,7 +169,7 @@ class IndexedEpoch(Epoch):
         if outcome.fatal:
             raise self._exception(outcome.fatal)
         if outcome.reading is not None and self.diagnosis:
-            self.diagnosis.verify(task, outcome, self._batched)
+            self.diagnosis.verify(task, outcome)
         for failure in outcome.skipped:
             index = from_plain(to_plain(failure.indices[0]))
             if repr(index) in self._failures:  # A sampler may draw one sample many times.
@@ -239,10 +203,6 @@ class IndexedEpoch(Epoch):
             self._spare = None if self.is_repeat else self._spare
         elif self._spare is None:
             self._spare = from_plain(to_plain(list(kept))) if self._batched else kept[0]
-
-
-def _generator(seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(seed)
 
 
 def _next_seed_of(generator: torch.Generator | None) -> int:

@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from tango_safeloader._loader.epoch.sampler_state import OrderSources, is_stateful
+from tango_safeloader._loader.collate import reads_columns
+from tango_safeloader._loader.columnar import columnar_source
+from tango_safeloader._loader.epoch.sampler_state import OrderSources
+from tango_safeloader._loader.plan import PassPlan
+from tango_safeloader._loader.reading.stream_reader import is_stateful
 from tango_safeloader._loader.samplers.ordered import Shuffle, in_pieces, is_ordered, row_sampler
-from tango_safeloader._loader.seeds.streams import PrivateStream, Streams, derive
+from tango_safeloader._loader.seeds.seeding import PrivateStream, Streams, derive
 from tango_safeloader._util.machine import rank_and_world_size
 
 _NEVER_SHARDED = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -24,13 +28,16 @@ class Order:
     torch draws the workers' seed between the two, and a sampler may draw at either.
     """
 
-    def __init__(self, loader: Any, epoch: int, as_arrays: bool = False) -> None:
-        self.index_sampler, self._seed, self._epoch = loader._index_sampler, loader.seed, epoch
-        self._dataset, self._generator = loader.dataset, loader.generator
+    def __init__(self, plan: PassPlan, epoch: int) -> None:
+        self.index_sampler, self._seed, self._epoch = plan.index_sampler, plan.seed, epoch
+        self._plan, self._dataset, self._generator = plan, plan.dataset, plan.generator
         self._rows = rows = row_sampler(self.index_sampler)
-        self._as_arrays = as_arrays
+        self.is_split = plan.shard is not False and type(rows) is not data.SequentialSampler
+        """Whether other ranks may be reading other rows, in step with this one."""
         self.is_ours = is_ordered(rows) or type(rows) is data.SequentialSampler
-        stateful = () if self.is_ours else filter(is_stateful, (self.index_sampler, rows))
+        stateful = (
+            () if self.is_ours or plan.is_plain else filter(is_stateful, (self.index_sampler, rows))
+        )
         self.stateful: Any = next(iter(stateful), None)
         """The sampler, if it saves its own place by torchdata's protocol."""
         self._is_seeded = self._seed is not None and not (
@@ -41,6 +48,8 @@ class Order:
         self._repeats = False
 
     def batches(self, start: int) -> Iterator[Any]:
+        if self._plan.is_plain:
+            return self._iterated(start)
         if self._is_fixed:
             return self._slices(start)
         if self._is_seeded or self._repeats:
@@ -99,23 +108,27 @@ class Order:
         )
 
     def _from(self, start: int) -> Iterator[Any]:
-        if self.is_ours:
-            return self._slices(start)
+        return self._slices(start) if self.is_ours else self._iterated(start)
+
+    def _iterated(self, start: int) -> Iterator[Any]:
         batches = itertools.islice(iter(self.index_sampler), start, None)
         # A sampler may refill one list, and we keep a batch's indices until it has been delivered.
         return (batch.copy() if type(batch) is list else batch for batch in batches)
 
     def _slices(self, start: int) -> Iterator[Any]:
-        rows, batcher = self._rows, self.index_sampler
-        order = rows.order(self._epoch, self._seed) if is_ordered(rows) else range(len(rows))
+        rows, batcher, plan = self._rows, self.index_sampler, self._plan
+        is_listed = is_ordered(rows)
+        order = rows.order(self._epoch, self._seed, plan.share) if is_listed else range(len(rows))
         if rows is batcher:
             yield from in_pieces(order, start)
             return
-        size = batcher.batch_size
+        # A dataset that reads whole batches, in this process, takes them quickest as arrays.
+        reads_here = reads_columns(plan.collate_fn) and not plan.num_workers
+        as_arrays, size = reads_here and bool(columnar_source(plan.dataset)), batcher.batch_size
         end = len(order) - len(order) % size if batcher.drop_last else len(order)
         for first in range(start * size, end, size):
             piece = order[first : first + size]
             if type(piece) is range:
-                yield np.arange(piece.start, piece.stop) if self._as_arrays else list(piece)
+                yield np.arange(piece.start, piece.stop) if as_arrays else list(piece)
             else:
-                yield piece if self._as_arrays else piece.tolist()
+                yield piece if as_arrays else piece.tolist()

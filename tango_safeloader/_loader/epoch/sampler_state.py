@@ -7,19 +7,12 @@ import numpy as np
 import torch
 
 from tango_safeloader._handles.proxy import is_proxy
-from tango_safeloader._loader.seeds.contents import find_generators
-from tango_safeloader._loader.seeds.streams import Streams
+from tango_safeloader._loader.contents import search
+from tango_safeloader._loader.seeds.seeding import Streams
 from tango_safeloader._pickling.check.checker import class_of
 
 _MOST_INDICES = 1 << 22  # A longer list or array would be too costly to copy for each epoch.
 _CONTAINERS = (list, tuple, dict)
-
-
-def is_stateful(obj: Any) -> bool:
-    """Whether an object follows torchdata's protocol. A ``Module``'s methods mean its weights."""
-    cls = class_of(obj)
-    has_methods = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
-    return has_methods and not issubclass(cls, torch.nn.Module)
 
 
 class OrderSources:
@@ -37,7 +30,7 @@ class OrderSources:
                 if not (value is dataset or _is_iterable(value))
                 and (self._owner_is_dataset or not _is_dataset(value))
             }
-        self._generators = Streams(find_generators(held), include_global=False)
+        self._generators = Streams(search(held).generators, include_global=False)
 
     def save(self, attributes: bool = True) -> dict[str, Any]:
         values = {

@@ -1,22 +1,15 @@
-"""Comparing what workers give: with the main process's own reading, and with each other."""
+"""Comparing two items or batches, part by part."""
 
 import dataclasses
-import io
-import pickle
 import reprlib
-import warnings
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
-
-from tango_safeloader._util.errors import SafeLoaderWarning
 
 _MAX_DEPTH = 20
-_ROUNDS = 3  # Batches that ShardingCheck compares from each worker. One could be equal by chance.
 
 # By bytes in a real number. A worker has one thread, so it may add up in another order.
 _TOLERANCE = {2: 2e-3, 4: 1e-5}
@@ -109,47 +102,3 @@ def _unequal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         sizes = np.abs(a[np.isfinite(a)])
         typical = float(np.median(sizes)) if sizes.size else 0
         return np.asarray(~np.isclose(a, b, tolerance, tolerance * typical, equal_nan=True))
-
-
-class ShardingCheck:
-    """Warns if an ``IterableDataset`` gives every worker the same first batches."""
-
-    def __init__(self, loader: Any) -> None:
-        self._workers, self._name = loader.num_workers, loader.dataset.__class__.__name__
-        # Only batches in order are known to come from each worker in turn.
-        self._digests: list[int] | None = [] if getattr(loader, "in_order", True) else None
-
-    def see(self, batch: Any) -> None:
-        try:
-            if self._digests is not None:
-                self._digests.append(_digest(batch))
-        except Exception:  # A batch that cannot be pickled cannot be compared.
-            self._digests = None
-        if len(self._digests or ()) == _ROUNDS * self._workers:
-            self.conclude()
-
-    def conclude(self) -> None:
-        digests, self._digests = self._digests or [], None
-        streams = {tuple(digests[worker :: self._workers]) for worker in range(self._workers)}
-        if digests and len(streams) == 1:
-            warnings.warn(
-                f"{self._name} gives each of its {self._workers} workers the same rows, so every "
-                f"row is seen {self._workers} times. Shard it in __iter__: with worker = "
-                "torch.utils.data.get_worker_info(), yield only "
-                "itertools.islice(rows, worker.id, None, worker.num_workers).",
-                SafeLoaderWarning,
-                stacklevel=4,
-            )
-
-
-class _ByValue(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, torch.Tensor):  # torch's pickle contains the storage's address.
-            return bytes, (obj.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy(),)
-        return NotImplemented
-
-
-def _digest(batch: Any) -> int:
-    stream = io.BytesIO()
-    _ByValue(stream, pickle.HIGHEST_PROTOCOL).dump(batch)
-    return xxhash.xxh3_64_intdigest(stream.getbuffer())

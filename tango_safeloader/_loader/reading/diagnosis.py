@@ -1,141 +1,215 @@
-"""The main process reads what a worker has read, to see whether the two differ."""
+"""Reading with the main process's state what a worker has read, to see whether the two differ.
+
+Reading a sample may change the dataset, as with ``x = self.rows[i]; x -= mean``. So it is done in
+a throwaway fork. Where a fork is unsafe, the main process reads by itself, but only once a clean
+*witness* process has read the batch twice and got the same.
+"""
 
 import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-from tango_safeloader._loader.reading.backup import samples_restored
+from tango_safeloader._loader.columnar import columnar_source
+from tango_safeloader._loader.contents import search
+from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.reading.comparison import Summary, differences, summarize
 from tango_safeloader._loader.reading.failures import Failure, PackedError
-from tango_safeloader._loader.reading.fetcher import Fetcher, Outcome, Reading, Task
+from tango_safeloader._loader.reading.fetcher import Fetcher
+from tango_safeloader._loader.reading.task import Outcome, Reading, Task
 from tango_safeloader._loader.reading.writable import writable_file
-from tango_safeloader._loader.seeds.streams import Streams
+from tango_safeloader._loader.seeds.seeding import Streams
 from tango_safeloader._loader.wrappers import attributes_restored, describe_sample, show_indices
-from tango_safeloader._util.errors import SafeLoaderWarning, SampleError
+from tango_safeloader._util.errors import SafeLoaderWarning, SampleError, WorkerError
+from tango_safeloader._workers.aside import Aside, in_a_fork
+from tango_safeloader._workers.start.choice import ForkTrouble, Start
 
 # Readings that must all agree before a difference is put down to the worker and not to chance.
 _LEAST_READINGS, _MOST_READINGS, _READING_SECONDS = 8, 200, 3
 
-_CURES = (
+_CLEAN_CURES = (
     "Something that the main process has set up or holds has not reached the worker. Set it up in "
     "a module given to `tango run -i`, or in a worker_init_fn"
 )
-_FORK_CURE = ', or use start_method="fork".' if hasattr(os, "fork") else "."
-_FORKED_CURES = (
-    "A forked worker has none of the main process's threads, and shares its connections. Open what "
-    'the item needs in a worker_init_fn, or use start_method="auto".'
-)
+_FORKED_CURES = "The item depends on get_worker_info(), on worker_init_fn or on the process."
 _HASH_CURE = (
     " If the item depends on hash() or on the order of a set of strings, sort the set, or set "
     "PYTHONHASHSEED before Python starts: without it, each process hashes strings differently."
 )
 
 
+class Difference(NamedTuple):
+    """A part in which two readings differ."""
+
+    place: int | None
+    """The item's place in the batch, or ``None`` for the collated batch."""
+    path: str
+    how: str
+
+
 class Diagnosis:
-    def __init__(self, make_fetcher: Callable[[], Fetcher], forked: bool) -> None:
-        self._make_fetcher, self._forked = make_fetcher, forked
+    """For one pass. Without ``verify``, it compares only after a fall-back to clean workers."""
+
+    def __init__(self, plan: PassPlan, twins: dict[str, str], start: Start) -> None:
+        self._holders, self._start, self._is_asked_for = plan.holders, start, plan.verify
+        self._make_fetcher = partial(_checking_fetcher, plan.batched, plan.skip_errors > 0, twins)
+        self._witness: Aside | None = None
 
     def of_failure(self, failure: Failure) -> str:
-        """Sentences to add to a worker's error, if the same samples work in this process."""
-        if _would_write(failure) or self._writable_file:
+        """Sentences to add to a clean worker's error, if the same samples may work here."""
+        if self._start.is_forked or not failure.indices or _would_write(failure):
             return ""
-        fetcher = self._make_fetcher()
-        streams: Any = fetcher.streams
-
-        def draws() -> bool:
-            streams.seed(0)
-            before = summarize(streams.export())
-            items = fetcher.read_items(failure.indices)
-            if failure.in_collator:
-                fetcher.collate(items)
-            return any(differences(before, summarize(streams.export())))
-
-        try:
-            dataset = fetcher.dataset
-            with attributes_restored(dataset), samples_restored(dataset, failure.indices):
-                is_random = streams.call_and_restore(draws)
-        except Exception:
+        if self._writable_file:
             return ""
-        chance = " It draws random numbers, so that may be chance. If not:" if is_random else ""
-        return f"It fails in a worker, but works in the main process.{chance} {self._cures()}"
+        if self._start.can_fork:
+            try:
+                is_random = in_a_fork(partial(_draws, self._fetcher, failure), self._start)
+            except ForkTrouble:
+                pass
+            except WorkerError:  # It fails here too.
+                return ""
+            else:
+                chance = " It draws random numbers, so that may be chance. If not:" * is_random
+                return f"It fails in a worker, but works in the main process.{chance} {self._cures}"
+        return f"If it works with num_workers=0: {self._cures}"
 
-    def verify(self, task: Task, outcome: Outcome, batched: bool) -> None:
+    def verify(self, task: Task, outcome: Outcome) -> None:
         """Raise if a worker's batch differs from this process's, where that is not random."""
         if any(map(_would_write, outcome.skipped)):
             return
-        if path := self._writable_file:
-            message = f"verify cannot compare, as it could write to {path}. Open it read-only."
-            return warnings.warn(message, SafeLoaderWarning, stacklevel=2)
-        fetcher, indices = self._make_fetcher(), task[1] if batched else [task[1]]
-        with attributes_restored(fetcher.dataset):
-            ours = _read(fetcher, task, indices, outcome)
-            if isinstance(ours, Failure):
-                message = f"verify cannot compare, as in the main process: {ours.summary()}"
-                return warnings.warn(message, SafeLoaderWarning, stacklevel=2)
-            found = list(_differences(outcome.reading or {}, ours))
-            deadline = time.monotonic() + _READING_SECONDS
-            for count in range(_MOST_READINGS):
-                if not found or (count >= _LEAST_READINGS and time.monotonic() > deadline):
-                    break
-                # A part that varies here too draws from a generator that we cannot set.
-                if not isinstance(again := _read(fetcher, task, indices, outcome), Failure):
-                    varies = tuple({path for _, path, _ in _differences(ours, again)})
-                    found = [each for each in found if not _is_within(each[1], varies)]
-        if found:
+        found = self._compare(task, outcome)
+        if isinstance(found, str):
+            if self._is_asked_for:
+                message = f"verify cannot compare, as {found}"
+                warnings.warn(message, SafeLoaderWarning, stacklevel=2)
+        elif found:
             place, path, how = found[0]
+            indices = task.indices if self._fetcher.batched else [task.indices]
             where = f"the batch of indices {show_indices(indices)}"
             if place is not None:
-                where = describe_sample(fetcher.dataset, indices[place])
+                where = describe_sample(self._fetcher.dataset, indices[place])
             raise SampleError(
                 f"verify: a worker and the main process differ at {where}, in {path}: {how}. "
-                + self._cures()
+                + self._cures
             )
+
+    def close(self) -> None:
+        self._witness = None
+
+    def _compare(self, task: Task, outcome: Outcome) -> list[Difference] | str:
+        """The differences, or the end of a sentence that says why they cannot be found."""
+        fetcher, theirs, states = self._fetcher, outcome.reading or {}, outcome.generator_states
+        if not self._start.is_forked and self._writable_file:
+            return f"it could write to {self._writable_file}. Open it read-only."
+        compare = partial(_lasting_differences, fetcher, task, states, theirs)
+        if self._start.can_fork or self._start.is_forked:
+            try:
+                return in_a_fork(compare, self._start)
+            except ForkTrouble as trouble:
+                if self._start.is_forked:
+                    return f"the main process's fork failed: {trouble}"
+        read_twice = partial(_read_twice, self._make_fetcher)
+        self._witness = self._witness or Aside(read_twice, self._holders, self._start)
+        first, second = self._witness.call(task, states)
+        if isinstance(first, str) or isinstance(second, str) or any(_differences(first, second)):
+            return "a second reading of the batch fails or differs, so it may change the dataset."
+        with attributes_restored(fetcher.dataset):
+            found = compare()
+        if isinstance(found, str) or self._is_asked_for:
+            return found
+        # What differs between two clean processes follows from the worker, as its user means it to.
+        return _outside(found, _differences(theirs, first))
+
+    @cached_property
+    def _fetcher(self) -> Fetcher:
+        return self._make_fetcher(**self._holders)
 
     @cached_property
     def _writable_file(self) -> str | None:
-        fetcher = self._make_fetcher()
-        return writable_file(fetcher.dataset, fetcher.collate_fn)
+        return writable_file(self._fetcher.dataset, self._fetcher.collate_fn)
 
+    @property
     def _cures(self) -> str:
-        if self._forked:
+        if self._start.is_forked:
             return _FORKED_CURES
-        fixed_hashes = os.environ.get("PYTHONHASHSEED", "").isdigit()
-        return _CURES + _FORK_CURE + ("" if fixed_hashes else _HASH_CURE)
+        fork = ', or use start_method="auto".' if self._start.can_fork else "."
+        has_fixed_hashes = os.environ.get("PYTHONHASHSEED", "").isdigit()
+        return _CLEAN_CURES + fork + ("" if has_fixed_hashes else _HASH_CURE)
+
+
+def _checking_fetcher(
+    batched: bool, skips: bool, twins: dict[str, str], dataset: Any, collate_fn: Any
+) -> Fetcher:
+    """One that can be given a worker's generators, to read a batch as that worker did."""
+    streams = Streams(search({"dataset": dataset, "collate_fn": collate_fn}).generators, twins)
+    return Fetcher(dataset, collate_fn, batched, columnar_source(dataset), streams, skips)
 
 
 def _would_write(failure: Failure) -> bool:
     return isinstance(failure.error, PackedError) and failure.error.refused_a_write
 
 
-def _read(fetcher: Fetcher, task: Task, indices: Any, theirs: Outcome) -> Reading | Failure:
-    streams: Streams = fetcher.streams  # type: ignore[assignment]
-    reading: Reading = {}
+def _draws(fetcher: Fetcher, failure: Failure) -> bool:
+    """Read the samples that failed. Gives whether that drew random numbers."""
+    assert fetcher.streams is not None
+    before = summarize(fetcher.streams.export())
+    items = fetcher.read_items(failure.indices)
+    if failure.in_collator:
+        fetcher.collate(items)
+    return any(differences(before, summarize(fetcher.streams.export())))
+
+
+def _read(fetcher: Fetcher, task: Task, states: dict[str, Any] | None) -> Reading | str:
+    """The batch as a worker with those generators would read it, or why that fails."""
+    streams, reading = fetcher.streams, Reading()
+    assert streams is not None
 
     def read() -> Any:
         streams.seed(0)
-        streams.load(theirs.generator_states or {})
+        streams.load(states or {})
         return fetcher.make_batch(task, reading)
 
-    with samples_restored(fetcher.dataset, indices):
-        try:
-            result = streams.call_and_restore(read)
-        except Exception as error:  # Such as a generator that a worker_init_fn gave another type.
-            return Failure("The worker's batch cannot be read again.", [], error)
-        outcome = result if type(result) is Outcome else Outcome(result)
-        return outcome.fatal or {**reading, None: summarize(outcome.batch)}
+    try:
+        outcome = Outcome.of(streams.call_and_restore(read))
+    except Exception as error:  # Such as a generator that a worker_init_fn gave another type.
+        outcome = Outcome(fatal=Failure("The worker's batch cannot be read again.", [], error))
+    return outcome.fatal.summary() if outcome.fatal else {**reading, None: summarize(outcome.batch)}
 
 
-def _differences(a: Reading, b: Reading) -> Iterator[tuple[int | None, str, str]]:
+def _read_twice(
+    make_fetcher: Callable[..., Fetcher], task: Task, states: Any, **objects: Any
+) -> list[Reading | str]:
+    fetcher = make_fetcher(**objects)
+    return [_read(fetcher, task, states) for _ in range(2)]
+
+
+def _lasting_differences(
+    fetcher: Fetcher, task: Task, states: dict[str, Any] | None, theirs: Reading
+) -> list[Difference] | str:
+    if isinstance(ours := _read(fetcher, task, states), str):
+        return f"in the main process: {ours}"
+    found, deadline = list(_differences(theirs, ours)), time.monotonic() + _READING_SECONDS
+    for count in range(_MOST_READINGS):
+        if not found or (count >= _LEAST_READINGS and time.monotonic() > deadline):
+            break
+        # A part that varies here too draws from a generator that we cannot set.
+        if not isinstance(again := _read(fetcher, task, states), str):
+            found = _outside(found, _differences(ours, again))
+    return found
+
+
+def _differences(a: Reading, b: Reading) -> Iterator[Difference]:
     """Each item's differences, by its place in the batch, and then the collated batch's."""
     failed = Summary("an error")
     for place in [*sorted(place for place in {*a, *b} if place is not None), None]:
         root = "batch" if place is None else "item"
         for path, how in differences(a.get(place, failed), b.get(place, failed), root):
-            yield place, path, how
+            yield Difference(place, path, how)
 
 
-def _is_within(path: str, parts: tuple[str, ...]) -> bool:
-    return any(path == part or path.startswith((f"{part}[", f"{part}.")) for part in parts)
+def _outside(found: list[Difference], excused: Iterator[Difference]) -> list[Difference]:
+    parts = {each.path for each in excused}
+    inner = tuple(f"{part}{mark}" for part in parts for mark in "[.")
+    return [each for each in found if each.path not in parts and not each.path.startswith(inner)]

@@ -21,6 +21,8 @@ _MOST_KINDS = 8  # Items of more kinds than this are all unlike, and none of the
 
 @dataclass
 class Failure:
+    """An error of the user's code, and the samples that it came from."""
+
     event: str
     """A sentence that says what failed, and for which samples."""
     indices: Sequence[Any]
@@ -47,17 +49,15 @@ class PackedError:
     Pickle and torch both call the constructor, and lose the class if that takes other arguments.
     """
 
-    def __init__(self, error: Exception, worker_id: int, any_class: bool) -> None:
-        """``any_class`` says that the way to the parent can carry a class that has no name."""
-        cls = type(error)
-        self.text, self._class_key = _last_line(error), (id(cls), cls.__qualname__)
+    def __init__(self, error: Exception, worker_id: int) -> None:
+        self._class = cls = type(error)
+        self.text = _last_line(error)
         self.trace = (
             f"Caught {cls.__name__} in DataLoader worker process {worker_id}.\n"
             f"Original {''.join(traceback.format_exception(error)).rstrip()}"
         )
-        self.refused_a_write = any(map(_refused_a_write, _chain(error)))
+        self.refused_a_write = any(map(_refused_a_write, chain_of(error)))
         """If so, the main process must not try it: there the handle can write."""
-        self._class = next(base for base in cls.__mro__ if any_class or _survives(base))
         _, args, *state = _built_in_base(cls).__reduce__(error)
         self._args = pickle.dumps([arg if _survives(arg) else repr(arg) for arg in args])
         self._message = _text(error)
@@ -65,9 +65,7 @@ class PackedError:
         self._state = pickle.dumps({name: value for name, value in attributes if _survives(value)})
 
     def unpack(self) -> Exception:
-        # A forked worker's local class is at the same address in the parent.
-        local = (c for c in _subclasses(self._class) if (id(c), c.__qualname__) == self._class_key)
-        cls = next(local, self._class)
+        cls = self._class
         try:
             error = self._rebuild(cls)
             if self._message and not _text(error):  # Its __str__ needs a dropped attribute.
@@ -143,10 +141,10 @@ def _annotate(error: Exception, note: str, trace: str) -> None:
     vars(error).setdefault("__notes__", []).append(note)
     # Python 3.10 shows no notes, and nor does Tango's log. Both show the chain of causes.
     cause = SampleError(f"{note}\n{trace}".rstrip())
-    BaseException.__setattr__(_chain(error)[-1], "__cause__", cause)
+    BaseException.__setattr__(chain_of(error)[-1], "__cause__", cause)
 
 
-def _chain(error: BaseException) -> list[BaseException]:
+def chain_of(error: BaseException) -> list[BaseException]:
     """The error, and then the earlier ones that its traceback shows."""
     chain = [error]
     while (earlier := _shown_before(chain[-1])) and all(earlier is not link for link in chain):
@@ -195,13 +193,6 @@ def _with_message(cls: type, message: str) -> type:
     """A subclass of the same name, which ``except`` clauses still catch."""
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     return type(cls.__name__, (cls,), {**names, "__str__": lambda self: message})
-
-
-def _subclasses(cls: type) -> Iterator[Any]:
-    subclass: type
-    for subclass in type.__subclasses__(cls):
-        yield subclass
-        yield from _subclasses(subclass)
 
 
 def _survives(value: Any) -> bool:

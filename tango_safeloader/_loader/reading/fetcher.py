@@ -1,53 +1,28 @@
 """From a task to a batch. The same code runs in a worker and, with no workers, in the parent."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Subset
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from tango_safeloader._loader.collate import reads_columns
 from tango_safeloader._loader.columnar import ColumnarView
-from tango_safeloader._loader.reading.comparison import Summary, summarize
+from tango_safeloader._loader.reading.comparison import summarize
 from tango_safeloader._loader.reading.failures import Failure, failing_alone, unlike_the_rest
 from tango_safeloader._loader.reading.ownership import owned
-from tango_safeloader._loader.seeds.streams import Streams, derive
+from tango_safeloader._loader.reading.task import Outcome, Reading, Task
+from tango_safeloader._loader.seeds.seeding import Streams, derive
 from tango_safeloader._loader.wrappers import describe_sample, show_indices
 from tango_safeloader._pickling.portable import without_portable
 from tango_safeloader._util.errors import InputError, WorkerError
-
-Task = tuple[int | None, Any]
-"""The seed of a batch's random draws, if it has one, and the batch's indices."""
-
-Reading = dict[int | None, Summary]
-"""What ``verify`` compares: each item by its place in the batch, and under ``None`` the batch."""
 
 _MOST_SEARCHED = 4096  # Items in a batch. Finding the odd one takes a few collations for each.
 _NEVER_SKIPPED = (MemoryError, WorkerError)  # They say nothing about the sample.
 
 
-@dataclass
-class Outcome:
-    """Takes a batch's place when there is more to tell the loader than the batch."""
-
-    batch: Any = None
-    kept: list[Any] | None = None
-    """The indices that are in the batch, if some were skipped."""
-    skipped: list[Failure] = field(default_factory=list)
-    fatal: Failure | None = None
-    reading: Reading | None = None
-    generator_states: dict[str, Any] | None = None
-    """For ``verify`` without a seed: the worker's generators just before it read the batch."""
-
-    def pin_memory(self) -> "Outcome":
-        self.batch = pin_memory(self.batch)
-        return self
-
-
 class Fetcher:
-    """Takes the place of torch's fetcher for a map-style dataset."""
+    """Makes the batches of a map-style dataset. With ``streams``, it seeds each first."""
 
     def __init__(
         self,
@@ -59,20 +34,20 @@ class Fetcher:
         skips: bool,
     ) -> None:
         self.dataset, self.collate_fn, self.streams = dataset, collate_fn, streams
-        self._batched, self._skips = batched, skips
+        self.batched, self._skips = batched, skips
         self._source = source if batched and reads_columns(collate_fn) else None
         self._source_draws = self._source is not None and self._source.dataset._draws
         self._has_getitems = batched and _has_getitems(dataset)
 
     def fetch(self, task: Task) -> Any:
         """In the main process, whose generators must stay as they are."""
-        if self._source and not self._source_draws and (batch := self._read_columns(task[1])):
+        if self._source and not self._source_draws and (batch := self._read_columns(task.indices)):
             return batch
         if self.streams is None:
             result = self.make_batch(task)
         else:
             result = self.streams.call_and_restore(self.make_batch, task)
-        stacked = self._batched and reads_columns(self.collate_fn)
+        stacked = self.batched and reads_columns(self.collate_fn)
         if type(result) is not Outcome:
             return owned(result, stacked)
         result.batch = owned(result.batch, stacked)
@@ -80,7 +55,7 @@ class Fetcher:
 
     def make_batch(self, task: Task, reading: Reading | None = None) -> Any:
         """The batch, or an ``Outcome``. A summary of each item is put in ``reading``."""
-        key, indices = task
+        _, key, indices = task
         if self._source and not (self._skips and self._source_draws):
             if self._source_draws:
                 self._seed(key)
@@ -88,7 +63,7 @@ class Fetcher:
                 return batch
             if isinstance(indices, np.ndarray):
                 indices = indices.tolist()
-        indices = indices if self._batched else [indices]
+        indices = indices if self.batched else [indices]
         if self._skips:
             return self._without_failures(key, list(indices), reading)
         self._seed(key)
@@ -109,7 +84,7 @@ class Fetcher:
         return [self.dataset[index] for index in indices]
 
     def collate(self, items: Any) -> Any:
-        return self.collate_fn(items if self._batched else items[0])
+        return self.collate_fn(items if self.batched else items[0])
 
     def _seed(self, key: int | None, *parts: Any) -> None:
         if key is not None and self.streams is not None:
@@ -217,31 +192,6 @@ class Fetcher:
         return Failure(event, indices, _as_error(error), in_collator=True)
 
 
-class StreamFetcher:
-    """Stands in front of torch's fetcher for an ``IterableDataset``, to say where it failed."""
-
-    def __init__(self, stock: Any, owns: bool = False) -> None:
-        """``owns`` is for the main process, where no transfer copies slices of memory maps."""
-        self.stock, self._owns, self._count = stock, owns, 0
-
-    def fetch(self, places: Any) -> Any:
-        self._count += 1
-        try:
-            batch = self.stock.fetch(places)
-        except StopIteration:
-            raise
-        except Exception as error:
-            event = f"The IterableDataset or collate_fn failed in its batch {self._count - 1}."
-            return Outcome(fatal=Failure(event, [], error))
-        stacked = self.stock.auto_collation and reads_columns(self.stock.collate_fn)
-        return owned(batch, stacked) if self._owns else batch
-
-
-def holders(dataset: Any, collate_fn: Any) -> dict[str, Any]:
-    """What is searched for stored generators. The keys begin their paths, and so decide seeds."""
-    return {"dataset": dataset, "collate_fn": collate_fn}
-
-
 def _has_getitems(dataset: Any) -> bool:
     """A ``Subset`` has it whether or not there is anything to gain."""
     while type(dataset := without_portable(dataset)) is Subset:
@@ -250,7 +200,7 @@ def _has_getitems(dataset: Any) -> bool:
 
 
 def _as_error(error: Exception) -> Exception:
-    """torch would take a ``StopIteration`` for the end of the epoch."""
+    """A loop would take a ``StopIteration`` for the end of the epoch."""
     if not isinstance(error, StopIteration):
         return error
     replacement = RuntimeError("The dataset or collate_fn raised StopIteration.")

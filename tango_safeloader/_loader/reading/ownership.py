@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from tango_safeloader._pickling.modules import is_library
+from tango_safeloader._pickling.libraries import is_library
 from tango_safeloader._pickling.views import root_of
 from tango_safeloader._util import object_graph
 

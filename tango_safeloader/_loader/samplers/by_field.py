@@ -1,6 +1,5 @@
 """Samplers that go by one field of the samples: its value, or its length."""
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +9,11 @@ from tango.integrations.torch import Sampler
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from tango_safeloader._loader.columnar import columnar_source
+from tango_safeloader._loader.contents import search
 from tango_safeloader._loader.reading.failures import Failure
 from tango_safeloader._loader.samplers.ordered import SeededShare, require_memory
-from tango_safeloader._loader.seeds.contents import find_generators
-from tango_safeloader._loader.seeds.streams import Streams
+from tango_safeloader._loader.samplers.share import RankShare, accelerate_deals_batches
+from tango_safeloader._loader.seeds.seeding import Streams
 from tango_safeloader._loader.wrappers import attributes_restored, describe_sample
 from tango_safeloader._util.errors import InputError, did_you_mean
 from tango_safeloader._util.inputs import Raw, flag, integer
@@ -44,8 +44,7 @@ class BalancedSampler(SeededShare):
         super().__init__(data_source, seed, num_replicas, rank)
         self._classes = _number_classes(_column(data_source, field, labels, "labels"), field)
         if total is not None:
-            self.num_samples = math.ceil(total / self.num_replicas)
-            self.total_size = self.num_samples * self.num_replicas
+            self._set_total(total)
 
     @staticmethod
     def check_arguments(
@@ -54,7 +53,8 @@ class BalancedSampler(SeededShare):
         _check_field(field, labels, "labels", seed)
         return None if num_samples is None else integer("num_samples", num_samples, 1)
 
-    def order(self, epoch: int, loader_seed: int | None) -> np.ndarray:
+    def order(self, epoch: int, loader_seed: int | None, share: RankShare) -> np.ndarray:
+        self._follow(share)
         require_memory(self, self.total_size)
         generator = self._generator("balanced", epoch, loader_seed)
         sizes = np.bincount(self._classes)
@@ -64,8 +64,8 @@ class BalancedSampler(SeededShare):
         draws = np.arange(self.rank * self.num_samples, (self.rank + 1) * self.num_samples)
         round_number, turn = np.divmod(draws, len(sizes))
         classes = generator.permutation(len(sizes))[turn]
-        share = by_class[(np.cumsum(sizes) - sizes)[classes] + round_number % sizes[classes]]
-        return generator.permutation(share)
+        own = by_class[(np.cumsum(sizes) - sizes)[classes] + round_number % sizes[classes]]
+        return generator.permutation(own)
 
 
 @Sampler.register("safeloader::bucket")
@@ -120,14 +120,15 @@ class BucketBatchSampler(SeededShare):
         size = integer("batch_size", batch_size, 1)
         return size, flag("drop_last", drop_last), integer("window", window, 1)
 
-    def __len__(self) -> int:
+    def length(self, share: RankShare) -> int:
+        self._follow(share)
         steps, rest = divmod(len(self._lengths), self.batch_size * self.num_replicas)
         return steps + bool(rest and not self.drop_last)
 
-    def order(self, epoch: int, loader_seed: int | None) -> np.ndarray:
+    def order(self, epoch: int, loader_seed: int | None, share: RankShare) -> np.ndarray:
         """This rank's batches, as an array of lists."""
-        generator = self._generator("bucket", epoch, loader_seed)
-        count = len(self) * self.num_replicas
+        steps = self.length(share)
+        generator, count = self._generator("bucket", epoch, loader_seed), steps * self.num_replicas
         mixed = generator.permutation(len(self._lengths))
         # Samples are repeated only if there are too few to give each rank's last batch one.
         total = count * self.batch_size if self.drop_last else max(len(mixed), count)
@@ -139,7 +140,9 @@ class BucketBatchSampler(SeededShare):
         windows = np.repeat(numbers[:-1] // (self.window * self.num_replicas), np.diff(edges))
         ranked = mixed[np.lexsort((self._lengths[mixed], windows))].tolist()
         # At each step the ranks take neighbouring batches, so that none waits long for another.
-        own = generator.permutation(len(self)) * self.num_replicas + self.rank
+        own = generator.permutation(steps) * self.num_replicas + self.rank
+        if self.num_replicas == 1 and accelerate_deals_batches():
+            own = own[np.argsort(own == count - 1, kind="stable")]  # Only its last may be short.
         bounds = zip(edges[own].tolist(), edges[own + 1].tolist(), strict=True)
         return np.fromiter((ranked[start:end] for start, end in bounds), object, len(own))
 
@@ -169,7 +172,7 @@ def _column(dataset: Any, field: Any, given: Any, what: str) -> Any:
         except (InputError, OSError):
             pass  # A transform may add the field, and damaged samples are told apart one by one.
     # Seeded, so that all ranks find the same even if items are random.
-    streams = Streams(find_generators({"dataset": dataset}))
+    streams = Streams(search({"dataset": dataset}).generators)
     with attributes_restored(dataset):
         return streams.call_and_restore(_read_column, dataset, field, what, streams)
 

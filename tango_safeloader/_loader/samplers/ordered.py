@@ -10,10 +10,17 @@ from tango.integrations.torch import Sampler
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 
 from tango_safeloader._loader.columnar import columnar_source
-from tango_safeloader._loader.seeds.streams import derive, draw_seed
+from tango_safeloader._loader.samplers.share import (
+    ALONE,
+    RankShare,
+    accelerate_deals_batches,
+    share_for_another_loader,
+    share_of_this_rank,
+)
+from tango_safeloader._loader.seeds.seeding import derive, draw_seed
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import Raw, integer
-from tango_safeloader._util.machine import available_memory, rank_and_world_size
+from tango_safeloader._util.machine import available_memory
 
 _AT_ONCE = 1 << 14  # Indices made into Python ints at a time, to bound memory.
 _LISTED_UP_TO = 1 << 31  # Samples. A larger dataset's order is computed as it is needed.
@@ -25,7 +32,12 @@ class Ordered:
 
     epoch = 0
 
-    def order(self, epoch: int, loader_seed: int | None) -> "np.ndarray | HugeOrder":
+    def order(self, epoch: int, loader_seed: int | None, share: RankShare) -> "Indices":
+        """What a process with that share of the data reads in that epoch."""
+        raise NotImplementedError
+
+    def length(self, share: RankShare) -> int:
+        """That of ``order``."""
         raise NotImplementedError
 
     def set_epoch(self, epoch: int) -> None:
@@ -33,7 +45,14 @@ class Ordered:
 
     def __iter__(self) -> Iterator[int]:
         self.epoch += 1
-        yield from in_pieces(self.order(self.epoch - 1, None), 0)
+        yield from in_pieces(self.order(self.epoch - 1, None, self._share_by_itself()), 0)
+
+    def __len__(self) -> int:
+        return self.length(self._share_by_itself())
+
+    def _share_by_itself(self) -> RankShare:
+        """Its share when something other than a safe loader iterates it."""
+        return share_for_another_loader()
 
 
 def is_ordered(sampler: Any) -> bool:
@@ -94,6 +113,9 @@ class HugeOrder:
         return (left << half) | right
 
 
+Indices = np.ndarray | HugeOrder
+
+
 class Shuffle(Ordered, RandomSampler):
     """What ``shuffle=True`` uses. Without a seed, it has the order of torch's ``RandomSampler``."""
 
@@ -101,7 +123,15 @@ class Shuffle(Ordered, RandomSampler):
         RandomSampler.__init__(self, data_source)
         self.seed = seed
 
-    def order(self, epoch: int, loader_seed: int | None) -> np.ndarray | HugeOrder:
+    def length(self, share: RankShare) -> int:
+        return -(-len(self.data_source) // share.ranks)
+
+    def _share_by_itself(self) -> RankShare:
+        return ALONE  # Others take it for a RandomSampler, and split it themselves.
+
+    def order(self, epoch: int, loader_seed: int | None, share: RankShare) -> Indices:
+        if share.ranks > 1:  # The loader was made before the process group.
+            return Shard(self.data_source, True, loader_seed).order(epoch, loader_seed, share)
         size, generator = len(self.data_source), self.generator  # accelerate sets a generator.
         if self.seed is None and generator is not None and size <= _LISTED_UP_TO:
             return _permutation(self, size, generator)
@@ -121,16 +151,54 @@ def shuffle_by_generator(dataset: Any, generator: torch.Generator) -> Shuffle | 
     return None
 
 
-class Shard(Ordered, DistributedSampler[int]):
-    """This rank's share, in the order of torch's ``DistributedSampler``."""
+class ByRank(Ordered, DistributedSampler[int]):
+    """Gives this rank's share. Unless it is told its rank, it learns that when a pass begins.
 
-    def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(dataset, *args, **kwargs)
-        if not self.drop_last:  # torch divides as floats, which is inexact for a huge dataset.
-            self.num_samples = -(-len(dataset) // self.num_replicas)
-            self.total_size = self.num_samples * self.num_replicas
+    Step ids follow an instance's attributes, so those of the class are set only where they differ.
+    """
 
-    def order(self, epoch: int, loader_seed: int | None) -> np.ndarray | HugeOrder:
+    _is_told_alone = False
+    _total: int | None = None
+    """The samples of all ranks together, once it has followed a process group."""
+
+    def __init__(
+        self, dataset: Any, num_replicas: int | None, rank: int | None, **options: Any
+    ) -> None:
+        group = ALONE if num_replicas is None and rank is None else share_of_this_rank()
+        own_rank = group.rank if rank is None else rank
+        DistributedSampler.__init__(self, dataset, num_replicas or group.ranks, own_rank, **options)
+        self._set_total(len(dataset))  # torch divides as floats, which is inexact for a huge one.
+        if num_replicas == 1:
+            self._is_told_alone = True
+        self._follow(share_for_another_loader())
+
+    def length(self, share: RankShare) -> int:
+        self._follow(share)
+        return self.num_samples
+
+    def _follow(self, share: RankShare) -> None:
+        is_told = self._is_told_alone or (self._total is None and self.num_replicas > 1)
+        if not is_told and share != (self.rank, self.num_replicas):
+            self._total = self.total_size if self._total is None else self._total
+            self.rank, self.num_replicas = share
+            self._set_total(self._total)
+
+    def _set_total(self, samples: int) -> None:
+        if self._total is not None:
+            self._total = samples
+        self.num_samples = -(-samples // self.num_replicas)
+        self.total_size = self.num_samples * self.num_replicas
+
+
+class Shard(ByRank):
+    """The loader's own split among ranks, in the order of torch's ``DistributedSampler``."""
+
+    def __init__(self, dataset: Any, shuffle: bool, loader_seed: int | None) -> None:
+        seed = 0 if loader_seed is None else derive(loader_seed, "order") >> 1
+        super().__init__(dataset, None, None, shuffle=shuffle, seed=seed)
+
+    def order(self, epoch: int, loader_seed: int | None, share: RankShare) -> Indices:
+        self._follow(share)
         size, seed = len(self.dataset), self.seed + epoch  # type: ignore[arg-type]
         places = range(self.rank, self.total_size, self.num_replicas)
         if not self.shuffle or size > _LISTED_UP_TO:
@@ -139,15 +207,13 @@ class Shard(Ordered, DistributedSampler[int]):
         return order.take(np.arange(places.start, places.stop, places.step), mode="wrap")
 
 
-class SeededShare(Ordered, DistributedSampler[int], Sampler):
+class SeededShare(ByRank, Sampler):
     """The base of the samplers that a config names: each follows the loader's seed and the rank."""
 
     _gives_batches = False
 
     def __init__(self, dataset: Any, seed: Any, num_replicas: int | None, rank: int | None) -> None:
-        own_rank, world_size = rank_and_world_size()
-        rank = own_rank if rank is None else rank
-        DistributedSampler.__init__(self, dataset, num_replicas or world_size, rank)
+        super().__init__(dataset, num_replicas, rank)
         require_memory(self, len(dataset))
         self._own_seed = None if seed is None else integer("seed", seed)
 
@@ -156,7 +222,8 @@ class SeededShare(Ordered, DistributedSampler[int], Sampler):
     ) -> np.random.RandomState:
         seed = loader_seed if self._own_seed is None else self._own_seed
         if seed is None:
-            seed = draw_seed() if self.num_replicas == 1 else 0  # Ranks need the same order.
+            is_shared = self.num_replicas > 1 or accelerate_deals_batches()
+            seed = 0 if is_shared else draw_seed()  # Ranks need the same order.
         return np.random.RandomState(derive(seed, purpose, epoch) % 2**32)
 
 
@@ -192,16 +259,17 @@ class BlockShuffleSampler(SeededShare):
         size = None if block_size is None else integer("block_size", block_size, 1)
         return integer("window", window, 1), size
 
-    def order(self, epoch: int, loader_seed: int | None) -> np.ndarray:
+    def order(self, epoch: int, loader_seed: int | None, share: RankShare) -> np.ndarray:
+        self._follow(share)
         generator = self._generator("blocks", epoch, loader_seed)
         blocks = self._blocks()
         block_place = generator.permutation(int(blocks.max(initial=0)) + 1)[blocks]
         everyone = np.resize(np.argsort(block_place, kind="stable"), self.total_size)
-        share = everyone[self.rank * self.num_samples : (self.rank + 1) * self.num_samples]
-        block_starts = np.flatnonzero(np.diff(blocks[share], prepend=-1))
-        for window in np.split(share, block_starts[self.window :: self.window]):
+        own = everyone[self.rank * self.num_samples : (self.rank + 1) * self.num_samples]
+        block_starts = np.flatnonzero(np.diff(blocks[own], prepend=-1))
+        for window in np.split(own, block_starts[self.window :: self.window]):
             generator.shuffle(window)
-        return share
+        return own
 
     def _blocks(self) -> np.ndarray:
         """The block of each index."""

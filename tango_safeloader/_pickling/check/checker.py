@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tango_safeloader._handles import held_files, kind_table
-from tango_safeloader._handles.proxy import is_proxy, location
-from tango_safeloader._handles.recipe import Recipe
+from tango_safeloader._handles import kind_table
+from tango_safeloader._handles.proxy import location
 from tango_safeloader._pickling.check.dry_run import SAMPLE, DryRun, StockDryRun, first_elements
 from tango_safeloader._pickling.check.problems import Cures as Cures
 from tango_safeloader._pickling.check.problems import class_of as class_of
@@ -25,8 +24,6 @@ from tango_safeloader._util.object_graph import Place
 FORK_HAZARD = "Forked workers would share its state, and could silently read wrong data."
 
 _LARGE_PAYLOAD = 100 << 20
-# Kinds of handle that share nothing with a forked child but the position in their file.
-_POSITION_ONLY = ("file.", "zip.", "tar.", "npz.", "arrow.", "netcdf.", "hdf5.")
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,8 @@ class Handle:
 
 @dataclass
 class Report:
+    """What ``check`` has found. ``ok`` is true if there are no problems, whatever the warnings."""
+
     name: str
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
@@ -81,7 +80,7 @@ def check(obj: Any, name: str = "dataset") -> Report:
 def report_on(dry_run: DryRun, name: str, cures: Cures = Cures.LAZY_OR_FORK) -> Report:
     size = dry_run.pickle_and_load()
     cures = min(cures, Cures.LAZY) if isinstance(dry_run, StockDryRun) else cures
-    report = Report(name, list(_problems(dry_run, name, cures)), list(fork_hazards(dry_run, name)))
+    report = Report(name, list(_problems(dry_run, name, cures)), list(_fork_hazards(dry_run, name)))
     if size >= _LARGE_PAYLOAD:
         report.warnings.append(_size_warning(dry_run, name, size))
     for place in _handles(dry_run):
@@ -97,10 +96,11 @@ def problems_in(obj: Any, name: str, cures: Cures) -> list[Problem]:
     return list(_problems(dry_run, name, cures))
 
 
-def fork_hazards(dry_run: DryRun, name: str) -> Iterator[Problem]:
-    """The handles that forked workers would share, and corrupt."""
+def _fork_hazards(dry_run: DryRun, name: str) -> Iterator[Problem]:
+    """The handles for which workers start clean, unless they are told to fork."""
     for place in _handles(dry_run):
-        if _is_fork_hazard(dry_run, place.obj):
+        own_parts = (value for _, value in object_graph.members(place.obj))
+        if any(map(kind_table.is_unsafe_after_fork, (place.obj, *own_parts))):
             fix = "Use any start_method but 'fork', or open it with lazy()."
             yield Problem(path_of(visible(place), name), type_name(place.obj), FORK_HAZARD, fix)
 
@@ -113,28 +113,6 @@ def refusals(dry_run: DryRun, name: str, category: type[Refusal]) -> list[Proble
         if isinstance(error, category) and "__globals__" not in place.path("")
     ]
     return list(problems_at(failed, name, Cures.NONE))
-
-
-def _is_fork_hazard(dry_run: DryRun, handle: Any) -> bool:
-    if is_proxy(handle) and handle._proxy_slot.kind.shared:  # The child opens it again.
-        return False
-    recipe = dry_run.recipes[id(handle)]
-    kind = kind_table.named(recipe.kind)
-    hdf5 = kind.name.startswith("hdf5") and not is_proxy(handle)
-    over_python_file = hdf5 and getattr(getattr(handle, "file", None), "driver", None) == "fileobj"
-    if kind.fork_safe and not over_python_file:
-        return False
-    # Each forked worker gets its own position in a read-only file, on systems that list open
-    # files. On the others, every file counts as open for writing.
-    shares_position = any(map(held_files.is_open_for_writing, _files_behind(dry_run, recipe)))
-    return shares_position or not kind.name.startswith(_POSITION_ONLY)
-
-
-def _files_behind(dry_run: DryRun, recipe: Recipe) -> Iterator[str]:
-    yield from (stamp.path for stamp in recipe.files)
-    for part in recipe.parts:
-        if id(part) in dry_run.recipes:
-            yield from _files_behind(dry_run, dry_run.recipes[id(part)])
 
 
 def _handles(dry_run: DryRun) -> Iterator[Place]:
@@ -175,7 +153,7 @@ def _size_warning(dry_run: DryRun, name: str, total: int) -> Problem:
     return Problem(
         name,
         type_name(dry_run.root),
-        f"{total / 1e6:,.0f} MB goes to the workers each time they start"
+        f"{total / 1e6:,.0f} MB goes to clean workers and ranks each time they start"
         + (f", most of it in {listed}." if listed else "."),
         "Keep large data in a file or np.memmap. Workers share arrays, but copy other objects.",
     )

@@ -18,7 +18,7 @@ from tango.common.dataset_dict import DatasetDictBase
 
 from tango_safeloader._handles.proxy import is_proxy
 from tango_safeloader._pickling.check.dry_load import LoadFailure
-from tango_safeloader._pickling.modules import is_library
+from tango_safeloader._pickling.libraries import is_library
 from tango_safeloader._util import object_graph
 from tango_safeloader._util.errors import OpenForWriting, Problem, Refusal
 from tango_safeloader._util.library_errors import is_ctypes_pointer_refusal

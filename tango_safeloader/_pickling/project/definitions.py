@@ -11,6 +11,7 @@ import types
 from typing import Any
 
 from tango_safeloader._pickling import modules
+from tango_safeloader._pickling.libraries import is_library, namespace
 from tango_safeloader._util import bytecode, object_graph
 
 _METHOD_WRAPPERS = (classmethod, staticmethod, property)
@@ -22,7 +23,7 @@ _BUILDS_ANOTHER = {"__init__", "__class__", "type"}
 def home(function: types.FunctionType) -> str | None:
     """The project module whose globals ``function`` uses."""
     name = function.__globals__.get("__name__")
-    is_home = modules.namespace(name) is function.__globals__ and modules.is_project(name)
+    is_home = namespace(name) is function.__globals__ and modules.is_project(name)
     return name if is_home else None
 
 
@@ -90,7 +91,7 @@ def _is_generated(function: types.FunctionType) -> bool:
     """Whether a library wrote this function, as ``dataclass`` and ``attrs`` write methods."""
     module = function.__globals__.get("__name__")
     no_file = function.__code__.co_filename.startswith("<") and module != "__main__"
-    return no_file or modules.is_library(module)
+    return no_file or is_library(module)
 
 
 def is_attribute_of_the_users(cls: type, name: str, value: Any) -> bool:
@@ -104,7 +105,7 @@ def is_attribute_of_the_users(cls: type, name: str, value: Any) -> bool:
     if type(value) in _MADE_BY_PYTHON or name == "_abc_impl":
         return False
     maker = str(type(cls).__module__).partition(".")[0]
-    if type(cls) in (type, abc.ABCMeta) or not modules.is_library(maker):
+    if type(cls) in (type, abc.ABCMeta) or not is_library(maker):
         return True
     is_sunder = name[0] == name[-1] == "_"
     return not is_sunder and str(type(value).__module__).partition(".")[0] != maker
@@ -117,7 +118,7 @@ def is_built_for_good(cls: type) -> bool:
     members = [
         item
         for base in cls.__mro__
-        if not modules.is_library(vars(base).get("__module__"))
+        if not is_library(vars(base).get("__module__"))
         for item in vars(base).items()
     ]
     codes = [

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeGuard
 
 from tango_safeloader._pickling import modules
+from tango_safeloader._pickling.libraries import is_library, namespace
 from tango_safeloader._pickling.project.definitions import (
     cached_result,
     has_address,
@@ -37,6 +38,8 @@ CACHED_RESULT = "<cached result>"
 
 
 class Variable(NamedTuple):
+    """A name and its present value."""
+
     owner: Any
     """A module's name, a class or a function."""
     name: str | None
@@ -45,12 +48,16 @@ class Variable(NamedTuple):
 
 
 class Reach:
+    """One search. ``add`` gives it code, and ``take`` gives the variables that are new."""
+
     def __init__(self, imports: modules.Imports) -> None:
         self.imports = imports
         self.switches: set[tuple[str, str]] = set()
         """The scalars that the code reads from libraries, as ``(module, name)``."""
         self.words: set[str] = set()
         """Every name, attribute and string in the code."""
+        self.assigned: set[str] = set()
+        """The globals and attributes that the code sets, outside constructors."""
         self._found: list[Variable] = []
         self._seen: dict[Any, Any] = {}
         self._pending: list[Any] = []
@@ -116,7 +123,7 @@ class Reach:
 
     def _follow_class(self, cls: type) -> None:
         module = vars(cls).get("__module__")
-        if modules.is_library(module):
+        if is_library(module):
             return self.imports.add(module)
         for other in (*cls.__bases__, type(cls)):
             self._queue(other)
@@ -132,9 +139,9 @@ class Reach:
 
     def _follow_function(self, function: types.FunctionType) -> None:
         name = function.__globals__.get("__name__", "builtins")
-        if modules.is_library(name):
+        if is_library(name):
             self.imports.add(name)
-            if not modules.is_library(function.__module__):  # A library's wrapper of the user's.
+            if not is_library(function.__module__):  # A library's wrapper of the user's.
                 self.add_inside([value for _, value in _holdings_of_wrapper(function)])
             return
         if has_address(function):
@@ -148,6 +155,8 @@ class Reach:
                 if issubclass(type(known), type) and has_address(known):
                     self._add_subclasses(known)
         self.words |= used.words
+        if function.__name__ != "__init__":
+            self.assigned |= used.assigned
         for first, *attributes in used.chains:
             if first in function.__globals__ and first.isidentifier():
                 value = function.__globals__[first]
@@ -191,7 +200,7 @@ class Reach:
                 break
             self._named_modules.add(module)
             self.imports.add(module)
-            value = modules.namespace(module).get(attribute, _ABSENT)
+            value = namespace(module).get(attribute, _ABSENT)
             if _has_variables(module):
                 if value is not _ABSENT:
                     self._variable(module, attribute, value)
@@ -230,7 +239,7 @@ class Reach:
         computes_names, count = not self.words.isdisjoint(_BY_COMPUTED_NAME), None
         while count != (count := len(self._handed_modules)):
             for module, computed in list(self._handed_modules.items()):
-                found = modules.namespace(module)
+                found = namespace(module)
                 for name in list(found):
                     wanted = name in self.words or (computed and computes_names)
                     if wanted and not is_special(name) and (module, name) not in self._seen:
@@ -249,7 +258,7 @@ class Reach:
     def _variable(self, owner: Any, name: str, value: Any = _ABSENT) -> None:
         key = (owner if type(owner) is str else id(owner), name)
         if value is _ABSENT:
-            value = modules.namespace(owner).get(name, _ABSENT)
+            value = namespace(owner).get(name, _ABSENT)
         if key in self._seen or value is _ABSENT:
             return
         self._seen[key] = None
@@ -304,5 +313,5 @@ def _is_builtin(name: str) -> bool:
     return (
         name in ("NotImplemented", "Ellipsis")
         or name[0] == "_"
-        or bool(module and modules.is_library(module))
+        or bool(module and is_library(module))
     )

@@ -85,7 +85,8 @@ def fill_cache(function: Any, result: Any) -> None:
 
 
 def update(owner: Any, name: str, parts: sendable.Parts) -> None:
-    parts.put_into(_present(owner, name), _replaced)
+    path = f"{owner if type(owner) is str else owner.__qualname__}.{name}"
+    parts.put_into(_present(owner, name), path, _replaced)
 
 
 def keep_only(cls: type, names: list[str]) -> None:

@@ -1,7 +1,7 @@
 """Whether a variable of the project can be sent to a worker, and in which form.
 
-A variable is never a reason to refuse a dataset, because the worker has a value of its own from
-importing the module. So each is tried by itself, before it joins the dataset's pickle.
+A worker has a value of its own from importing the module, which may do in place of one that cannot
+be sent. So each variable is tried by itself, before it joins the dataset's pickle.
 """
 
 import argparse
@@ -17,8 +17,9 @@ from dataclasses import dataclass, field
 from multiprocessing import queues, sharedctypes, synchronize
 from typing import Any
 
-from tango_safeloader._pickling import modules, payload
+from tango_safeloader._pickling import payload
 from tango_safeloader._pickling.check.dry_run import DryRun
+from tango_safeloader._pickling.libraries import is_library, namespace
 from tango_safeloader._pickling.project.definitions import (
     has_address,
     home,
@@ -26,18 +27,20 @@ from tango_safeloader._pickling.project.definitions import (
     undecorated,
 )
 from tango_safeloader._util import object_graph
+from tango_safeloader._util.errors import UnpicklableError
+from tango_safeloader._util.lru import LRU
 
 _LOADED_UP_TO = 1 << 18  # Bytes. The trial load goes object by object, which takes long.
-_MAX_PARTS, _MAX_DEPTH, _MAX_REMEMBERED = 1000, 3, 10_000
+_MAX_PARTS, _MAX_DEPTH = 1000, 3
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, ThreadPoolExecutor)
 _QUEUES = (queue.Queue, queue.SimpleQueue)
 _BETWEEN_PROCESSES = (sharedctypes.SynchronizedBase, queues.Queue, synchronize.Event)
 
-_verdicts: dict[Any, tuple[int, type, set[str]]] = {}
+_verdicts: LRU[Any, tuple[int, type, set[str]]] = LRU(10_000)
 """By variable: the id and class of a value that could be sent, and the modules that it needs."""
 
-_libraries: dict[Any, tuple[int, str | None]] = {}
+_libraries: LRU[Any, tuple[int, str | None]] = LRU(10_000)
 """By variable: the id of its value, and the library that it was imported from, if any."""
 
 
@@ -52,8 +55,6 @@ def modules_needed(value: Any, key: Any) -> set[str] | None:
         set() if cls in object_graph.CONTAINERS and object_graph.is_flat(value) else _try(value)
     )
     if needed is not None:
-        if len(_verdicts) > _MAX_REMEMBERED:
-            forget()
         _verdicts[key] = id(value), cls, needed
     return needed
 
@@ -117,11 +118,11 @@ def library_with(name: str, value: Any, key: Any) -> str | None:
     if type(value) in object_graph.ATOMS or type(value) is types.CodeType or name.startswith("__"):
         return None
     inner = undecorated(value)
-    if is_definition(inner) and not modules.is_library(inner.__module__):
+    if is_definition(inner) and not is_library(inner.__module__):
         return None
     if (known := _libraries.get(key)) is None or known[0] != id(value):
-        holders = (m for m in list(sys.modules) if modules.namespace(m).get(name) is value)
-        library = next((m for m in holders if m != "builtins" and modules.is_library(m)), None)
+        holders = (m for m in list(sys.modules) if namespace(m).get(name) is value)
+        library = next((m for m in holders if m != "builtins" and is_library(m)), None)
         known = _libraries[key] = id(value), library
     return known[1]
 
@@ -134,7 +135,7 @@ def markers_of(cls: type) -> dict[int, tuple[str, str]]:
     if cls is object or cls.__reduce_ex__ is not object.__reduce_ex__:
         return {}
     found = {}
-    for name, value in reversed(list(modules.namespace(cls.__module__).items())):
+    for name, value in reversed(list(namespace(cls.__module__).items())):
         if type(value) is cls and cls.__reduce__ is object.__reduce__:
             with suppress(Exception):
                 if not object_graph.instance_dict(value) and _has_no_state(value):
@@ -151,7 +152,7 @@ def _has_no_state(obj: Any) -> bool:
 def home_of_object(marker: object) -> tuple[str, str] | None:
     """The module and the name under which a plain ``object()`` was first defined."""
     for module in list(sys.modules):
-        values = modules.namespace(module).copy()
+        values = namespace(module).copy()
         if id(marker) in map(id, values.values()) and module not in ("__main__", "builtins"):
             return module, next(name for name, value in values.items() if value is marker)
     return None
@@ -166,32 +167,42 @@ class Parts:
     kept: dict[Any, "Parts"] = field(default_factory=dict)
     unused: bool = False
     """Whether the worker's code has no use for this entry, so that it may be missing."""
+    made_on_use: bool = False
+    """Whether the worker's code sets it by itself, so that the import need not."""
 
-    def mark_unused(self, words: set[str]) -> None:
+    def mark_unused(self, words: set[str], assigned: set[str]) -> None:
         """Code that names some entries is taken not to use others, such as a config's log file."""
         by_name = any(type(key) is str and key in words for key in self.sent or ())
         for key, part in self.kept.items():
             part.unused = by_name and type(key) is str and key not in words
-            part.mark_unused(words)
+            part.made_on_use = key in assigned
+            part.mark_unused(words, assigned)
 
-    def put_into(self, own: Any, replaced: list[Any]) -> None:
-        """Update the worker's own object, if its import gave it what it needs and was not sent.
-
-        Otherwise the parent set that up later, and half of the set-up would mislead the worker.
-        """
-        entries = _entries(own)
-        if self.sent is None or entries is None or type(own).__name__ != self.type_name:
+    def put_into(self, own: Any, path: str, replaced: list[Any]) -> None:
+        """Update the worker's own object. Raises if its import gave it another kind of thing."""
+        if not self._is_like(own):
+            if self.unused or self.made_on_use:
+                return
+            raise UnpicklableError(
+                f"{path} is a {self.type_name} that cannot be sent to a worker or rank that starts "
+                f"clean, and importing its module gives a {type(own).__name__} instead. Make it at "
+                "the top of its module, or on first use, or with lazy(opener, *arguments)."
+            )
+        if self.sent is None or (entries := _entries(own)) is None:
             return
-        if all(
-            part.unused or type(entries.get(key)).__name__ == part.type_name
-            for key, part in self.kept.items()
-        ):
-            replaced.append(dict(entries))
-            for key in entries.keys() - self.sent.keys() - self.kept.keys():
-                del entries[key]
-            entries.update(self.sent)
-            for key, part in self.kept.items():
-                part.put_into(entries.get(key), replaced)
+        for key, part in self.kept.items():
+            is_to_come = part.made_on_use or key not in entries
+            if is_to_come and not part.unused and not part._is_like(entries.get(key)):
+                return  # The parent set it up later, and half of that would mislead the worker.
+        for key, part in self.kept.items():
+            part.put_into(entries.get(key), f"{path}[{key!r}]", replaced)
+        replaced.append(dict(entries))
+        for key in entries.keys() - self.sent.keys() - self.kept.keys():
+            del entries[key]
+        entries.update(self.sent)
+
+    def _is_like(self, own: Any) -> bool:
+        return type(own).__name__ == self.type_name
 
 
 def parts_of(value: Any, key: Any, can_send: Callable[[Any, Any], bool], depth: int = 0) -> Parts:
@@ -216,6 +227,6 @@ def _entries(obj: Any) -> dict[Any, Any] | None:
     if issubclass(cls, threading.local):
         return vars(obj)  # This thread's entries.
     is_record = cls in (types.SimpleNamespace, argparse.Namespace)
-    if is_record or not (modules.is_library(cls.__module__) or issubclass(cls, type)):
+    if is_record or not (is_library(cls.__module__) or issubclass(cls, type)):
         return object_graph.instance_dict(obj) or None
     return None

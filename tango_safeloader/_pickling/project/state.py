@@ -19,7 +19,8 @@ import numpy as np
 import torch
 
 from tango_safeloader._handles import kind_table
-from tango_safeloader._pickling import bulk, modules, payload, reducers, views
+from tango_safeloader._pickling import modules, payload, reducers, views
+from tango_safeloader._pickling.libraries import is_library, namespace
 from tango_safeloader._pickling.pickler import PROTOCOL, by_value
 from tango_safeloader._pickling.project import rebuilding, sendable
 from tango_safeloader._pickling.project.definitions import definition, has_address, home
@@ -30,18 +31,14 @@ from tango_safeloader._util.errors import SafeLoaderWarning
 logger = logging.getLogger("tango_safeloader")
 
 
-def dump(obj: Any, with_bulk: bool = False) -> "StatePickler":
-    """``with_bulk`` leaves long containers of plain data out of the pickle, for a fork server."""
+def dump(obj: Any) -> "StatePickler":
     try:
-        pickler = payload.pickled(obj, _BulkPickler if with_bulk else StatePickler)
+        return payload.pickled(obj, StatePickler)
     except Exception:
         if not sendable.forget():
             raise
-        # A variable that could be pickled in the last epoch may hold something else by now.
-        pickler = payload.pickled(obj, _BulkPickler if with_bulk else StatePickler)
-    if pickler.bulk.contents and not pickler.bulk.is_separate(lambda: pickler.memo.copy()):
-        return dump(obj)
-    return pickler
+    # A variable that could be pickled in the last epoch may hold something else by now.
+    return payload.pickled(obj, StatePickler)
 
 
 class _Call:
@@ -57,7 +54,7 @@ class _Remaining:
 
 class StatePickler(payload.PayloadPickler):
     def __init__(self, file: IO[bytes], overlaps: views.Overlaps | None = None) -> None:
-        self.reach, self.bulk = Reach(modules.Imports.starting_with()), bulk.Bulk()
+        self.reach = Reach(modules.Imports.starting_with())
         self._met: set[type] = set()
         self._datasets: set[type] = set()
         """Classes of datasets whose ``__init__`` is left out of the search."""
@@ -87,7 +84,7 @@ class StatePickler(payload.PayloadPickler):
                 self._datasets.add(cls)
             self._markers.update(sendable.markers_of(cls))
         if marker := sendable.home_of_object(obj) if cls is object else self._markers.get(id(obj)):
-            if modules.is_library(marker[0]) or marker[0] in self.reach.imports.project:
+            if is_library(marker[0]) or marker[0] in self.reach.imports.project:
                 return rebuilding.marker, (*marker, cls)
         elif issubclass(cls, types.ModuleType):
             self.reach.add(obj)
@@ -131,7 +128,7 @@ class StatePickler(payload.PayloadPickler):
         if type(obj) is not types.FunctionType:
             return reduced
         module = home(obj)
-        is_users = module or obj.__globals__ is modules.namespace("__main__")
+        is_users = module or obj.__globals__ is namespace("__main__")
         if reduced is NotImplemented and is_users and self._can_send(obj, id(obj)):
             # functools.wraps gave it another function's name, perhaps after the import.
             reduced = by_value(sys.modules[obj.__module__], super().reduce_definition, obj)
@@ -150,13 +147,16 @@ class StatePickler(payload.PayloadPickler):
         while variables := self.reach.take():
             for variable in variables:
                 # The user's instances go last, as loading one may run code that reads the others.
-                late = type(variable.value) in object_graph.CONTAINERS or not modules.is_library(
+                late = type(variable.value) in object_graph.CONTAINERS or not is_library(
                     type(variable.value).__module__
                 )
                 calls.append((late, self._assignment(variable)))
         for _, call in calls:
             if call.function is rebuilding.update:
-                call.args[-1].mark_unused(self.reach.words)
+                _, name, parts = call.args
+                words, assigned = self.reach.words, self.reach.assigned
+                parts.unused, parts.made_on_use = name not in words, name in assigned
+                parts.mark_unused(words, assigned)
         return [call for _, call in sorted(calls, key=lambda entry: entry[0])]
 
     def _assignment(self, variable: Variable) -> _Call:
@@ -196,16 +196,8 @@ class StatePickler(payload.PayloadPickler):
         return needed is not None
 
 
-class _BulkPickler(StatePickler):
-    def persistent_id(self, obj: Any) -> bulk.Key | None:
-        if type(obj) in _BULK_TYPES and len(obj) >= bulk.LONG:
-            return self.bulk.key_of(obj)
-        return None
-
-
 # Reductions are made of the functions of these packages, so those cannot take assignments along.
 _MACHINERY = {"tango_safeloader", "cloudpickle", "builtins", "copyreg", "importlib"}
-_BULK_TYPES = frozenset({list, dict, tuple})
 
 
 def _address(obj: Any) -> _Call:
@@ -216,7 +208,7 @@ def _is_ordinary(obj: Any) -> bool:
     """Whether no reducer of ours could apply to another instance of this object's class."""
     cls: Any = type(obj)
     return not (
-        (modules.is_library(cls.__module__) and not issubclass(cls, PurePath))
+        (is_library(cls.__module__) and not issubclass(cls, PurePath))
         or issubclass(cls, (np.ndarray, torch.Tensor, types.ModuleType))
         or callable(obj)
         or kind_table.describer(cls)

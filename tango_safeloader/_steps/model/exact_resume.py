@@ -18,8 +18,8 @@ from tango.integrations.torch import TrainCallback
 from tango.integrations.torch import train as tango_train
 from torch.utils.data import DistributedSampler
 
-from tango_safeloader._loader.epoch.sampler_state import is_stateful
 from tango_safeloader._loader.loader import SafeDataLoader
+from tango_safeloader._loader.reading.stream_reader import is_stateful
 from tango_safeloader._loader.step_defaults import StepDefaults
 from tango_safeloader._steps.model.counting import is_indexed
 from tango_safeloader._steps.waiting import log_waiting
@@ -127,14 +127,17 @@ class ExactResume(TrainCallback):
         for epoch in itertools.count(first_epoch):
             if config.is_distributed and isinstance(loader.sampler, DistributedSampler):
                 loader.sampler.set_epoch(epoch)
-            batches, steps_before = iter(loader), step
+            batches, steps_before = (
+                loader._begin_pass() if _has_places(loader) else iter(loader),
+                step,
+            )
             if resumed := place is not None and epoch == first_epoch:
                 loader._epoch = self._loaded["next_pass"]  # type: ignore[index]
-            self._pass = epoch, batches._epoch.number if _has_places(loader) else epoch
+            self._pass = epoch, batches.epoch.number if _has_places(loader) else epoch
             while chunk := list(itertools.islice(batches, config.grad_accum)):
                 # Tango may look one step ahead before it saves, so the place is noted here.
                 if config.should_checkpoint_this_step(step) and _has_places(loader):
-                    self._places[step] = _Place(epoch, loader._state_of(batches))
+                    self._places[step] = _Place(epoch, loader._state_of(batches.epoch))
                 yield epoch, chunk
                 step += 1
             if step == steps_before and not resumed:  # Tango would try new epochs for ever.
@@ -157,7 +160,7 @@ def _has_places(loader: Any) -> bool:
     """Whether a loader can go on from a saved state without reading what came before."""
     if type(loader).__iter__ is not SafeDataLoader.__iter__:
         return False
-    return is_indexed(loader) or (is_stateful(loader.dataset) and not loader.num_workers)
+    return is_indexed(loader) or is_stateful(loader.dataset)
 
 
 def _as_tensor(place: _Place) -> torch.Tensor:

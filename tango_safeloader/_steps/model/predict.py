@@ -23,14 +23,19 @@ from tango_safeloader._steps.arguments import (
     with_datasets_built,
 )
 from tango_safeloader._steps.mixin import SafeLoaderStep
-from tango_safeloader._steps.model.predict_job import IN_ORDER, Job, refuse_shared_names, run_rank
+from tango_safeloader._steps.model.predict_job import (
+    IN_ORDER,
+    PredictJob,
+    refuse_shared_names,
+    run_rank,
+)
 from tango_safeloader._steps.model.row_writer import publish
 from tango_safeloader._steps.waiting import tell
 from tango_safeloader._util.errors import InputError, MissingFileError
 from tango_safeloader._util.inputs import Raw, integer, refuse_unknown
-from tango_safeloader._workers.start.shared_pickle import RankArgument
+from tango_safeloader._workers.start.clean.shared_pickle import RankArgument
 
-_IGNORED_OPTIONS = ("shuffle", "drop_last", "in_order")  # So that a training loader's keys serve.
+_IGNORED_OPTIONS = ("shuffle", "drop_last", "in_order", "shard")  # So that train's keys serve.
 _UNFINISHED = "unfinished-"
 
 
@@ -54,6 +59,7 @@ class FileFormat(Format[str]):
 class PredictStep(SafeLoaderStep[str]):
     """Writes a model's outputs to an HDF5 file in the workspace, and returns the file's path."""
 
+    _MAY_FOLLOW_TORCH = False  # It seeds each rank differently, and their batches must not differ.
     DETERMINISTIC = True
     CACHEABLE = True
     VERSION = "001"
@@ -85,7 +91,7 @@ class PredictStep(SafeLoaderStep[str]):
         ranks: Any = device_count
         # A new folder each time, as the ranks of a killed run may still be writing to theirs.
         with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=self.work_dir) as folder:
-            job = Job(self.name, outputs, keep or (), ranks, Path(folder))
+            job = PredictJob(self.name, outputs, keep or (), ranks, Path(folder))
             given = {"model": model, "dataset": dataset_dict[split], "dataloader": dataloader}
             if ranks == 1:
                 job.predict(0, *given.values())

@@ -31,7 +31,9 @@ IN_ORDER = "predict reads every sample once, in the dataset's order"
 
 
 @dataclass
-class Job:
+class PredictJob:
+    """What each rank is told, and the folder in which the parts are written."""
+
     step: str
     outputs: Sequence[str] | None
     keep: Sequence[str]
@@ -113,7 +115,7 @@ class Job:
         return self.outputs
 
 
-def run_rank(rank: int, job: Job, *given: Any) -> None:
+def run_rank(rank: int, job: PredictJob, *given: Any) -> None:
     """The ranks share no process group, so none can be left waiting for another."""
     os.environ["LOCAL_WORLD_SIZE"] = str(job.ranks)  # They divide the CPUs and the memory.
     if EnvVarNames.LOGGING_PORT.value in os.environ:  # The parent collects logs, as tango run does.

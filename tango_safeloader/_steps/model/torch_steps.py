@@ -12,13 +12,14 @@ from tango.integrations.torch import DataLoader, EvalCallback, Model, TorchEvalS
 from tango.integrations.torch.util import move_to_device, resolve_device, set_seed_all
 from tango.step import Step
 
+from tango_safeloader._loader.step_defaults import StepDefaults
 from tango_safeloader._steps.arguments import with_datasets_built
 from tango_safeloader._steps.mixin import SafeLoaderStep
 from tango_safeloader._steps.model.counting import counted_batches, samples_kept
 from tango_safeloader._steps.model.exact_resume import EPOCHS_PATCH, ExactResume
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import refuse_unknown
-from tango_safeloader._workers.start.shared_pickle import RankArgument
+from tango_safeloader._workers.start.clean.shared_pickle import RankArgument
 
 _FOR_RANKS = ("dataset_dict", "train_dataloader", "validation_dataloader")
 
@@ -28,6 +29,11 @@ class SafeTrainStep(SafeLoaderStep[Model], TorchTrainStep):
     """``torch::train``, which resumes at once and exactly, whatever the step's ``num_workers``."""
 
     _normalised_arguments = staticmethod(with_datasets_built)
+
+    def _defaults_for(self, kwargs: Mapping[str, Any]) -> StepDefaults:
+        defaults = super()._defaults_for(kwargs)
+        defaults.splits_rows = kwargs.get("device_count", 1) != 1
+        return defaults
 
     def _train(self, *args: Any, **kwargs: Any) -> Model:
         kwargs["callbacks"] = [*(kwargs.get("callbacks") or ()), Lazy(ExactResume)]

@@ -32,7 +32,9 @@ def skipping(rank):
 
     def make(workers):
         dataset = toy.Calls(lambda index: index // (index not in bad), 16)
-        return SafeDataLoader(dataset, 2, collate_fn=list, skip_errors=4, num_workers=workers)
+        return SafeDataLoader(
+            dataset, 2, collate_fn=list, skip_errors=4, num_workers=workers, shard=True
+        )
 
     expected = [[[4, 6], [8, 10], [4, 6], [4, 6]], [[1, 3], [7], [9, 11], [13, 15]]][rank]
     for workers in (0, 1):
@@ -69,7 +71,7 @@ def sampling(rank):
         assert list(resumed) == list(batches)
 
     for shuffle in (False, True):
-        loader = SafeDataLoader(range(2**63 - 3), 50, shuffle, collate_fn=list)
+        loader = SafeDataLoader(range(2**63 - 3), 50, shuffle, collate_fn=list, shard=True)
         both = gathered(next(iter(loader)))
         assert len(loader.sampler) == 2**62 - 1
         assert len({*both[0], *both[1]}) == 100

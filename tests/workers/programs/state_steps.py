@@ -7,7 +7,7 @@ import torch.multiprocessing
 from shop import readers, settings
 
 from tango_safeloader import SafeDataLoader, safeloader_step
-from tango_safeloader._workers.start.shared_pickle import RankArgument
+from tango_safeloader._workers.start.clean.shared_pickle import RankArgument
 
 
 def look():

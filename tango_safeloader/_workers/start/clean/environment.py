@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 import wrapt
 
-from tango_safeloader._pickling import modules
+from tango_safeloader._pickling.libraries import ALWAYS_LIBRARIES, is_library_folder, namespace
 from tango_safeloader._util.patch import Patch
 
 if sys.platform != "win32":
@@ -172,7 +172,7 @@ def _text(pattern: Any) -> Any:
 
 def _set_filters(_: Any, filters: list[tuple[Any, ...]]) -> None:
     def category(module: str, name: str) -> Any:
-        found = modules.namespace(module).get(name)
+        found = namespace(module).get(name)
         return found or _ByName(name, (Warning,), {"__module__": module})
 
     def pattern(text: Any) -> Any:
@@ -260,13 +260,13 @@ class Environment:
         switches = {name: _scalars(name, str.isupper) for name in filter(_has_switches, libraries)}
         switches |= {name: _scalars(name, bool) for name in _SWITCHBOARDS}
         for name, switch in read:
-            switches.setdefault(name, {})[switch] = modules.namespace(name).get(switch)
+            switches.setdefault(name, {})[switch] = namespace(name).get(switch)
         return cls(values, {name: scalars for name, scalars in switches.items() if scalars})
 
     def apply_before_imports(self) -> None:
         self._apply(range(len(_PROCESS)))
         for folder in sys.path:  # The server's listings of the project's folders may be old.
-            if not modules.is_installed(str(folder)):
+            if not is_library_folder(str(folder)):
                 sys.path_importer_cache.pop(folder, None)
 
     def apply_after_imports(self) -> None:
@@ -285,13 +285,13 @@ class Environment:
 
 def _has_switches(library: str) -> bool:
     package = library.partition(".")[0]
-    return package not in sys.stdlib_module_names and package not in modules.ALWAYS_LIBRARIES
+    return package not in sys.stdlib_module_names and package not in ALWAYS_LIBRARIES
 
 
 def _scalars(module: str, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
     return {
         name: value
-        for name, value in list(modules.namespace(module).items())
+        for name, value in list(namespace(module).items())
         if type(value) in _SCALARS and name[0] != "_" and is_wanted(name)
     }
 

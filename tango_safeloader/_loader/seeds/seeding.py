@@ -1,23 +1,24 @@
 """Seeding, saving and restoring random generators: the global ones, and those a dataset holds."""
 
 import pickle
-import random
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from tango_safeloader._loader.seeds.contents import find_generators
+from tango_safeloader._loader.contents import Contents
+from tango_safeloader._loader.seeds.first_use import SeededOnFirstUse, can_watch
+from tango_safeloader._loader.seeds.random_stream import global_streams, set_numpy_bits, stream_of
 from tango_safeloader._util.errors import SafeLoaderWarning
 from tango_safeloader._util.patch import at_fork
 
-_LOW_32 = (1 << 32) - 1
+_MANY = 16  # Fewer stored generators than this are all seeded for each batch.
 _LOCK_SECONDS = 60  # The wait is bounded, as a dataset may itself wait for another thread's loader.
 
 
@@ -41,14 +42,6 @@ def cpu_by_default() -> AbstractContextManager[Any]:
     return nullcontext() if default_device().type == "cpu" else torch.device("cpu")
 
 
-class Stream(NamedTuple):
-    """One interface to the generators of Python, numpy and torch."""
-
-    seed: Callable[[int], Any]
-    save: Callable[[], Any]
-    restore: Callable[[Any], Any]
-
-
 def name_twins(generators: Mapping[str, Any], known: Mapping[str, str]) -> dict[str, str]:
     """For each generator's path, the name that its seeds are derived from.
 
@@ -60,7 +53,7 @@ def name_twins(generators: Mapping[str, Any], known: Mapping[str, str]) -> dict[
         by_state: dict[Any, str] = {}
         # Last first: where two paths lead to one bit generator, the last is the one that counts.
         for path in [*names, *(path for path in reversed(list(generators)) if path not in names)]:
-            stream = _stream_of(generators[path])
+            stream = stream_of(generators[path])
             state = type(generators[path]), _digest(stream.save()) if stream else path
             names.setdefault(path, by_state.setdefault(state, names.get(path, path)))
     return names
@@ -76,13 +69,14 @@ class Twins:
 
     def __init__(self) -> None:
         self.names: dict[str, str] = {}
-        self.generators: dict[str, Any] | None = None
+        self._generators: Mapping[str, Any] = {}
 
-    def update(self, holders: Mapping[str, Any]) -> dict[str, Any]:
-        found, before = find_generators(holders), self.generators or {}
+    def update(self, found: Mapping[str, Any]) -> dict[str, str]:
+        """The names for the generators that the dataset has now."""
+        before = self._generators
         known = {path: name for path, name in self.names.items() if found.get(path) is before[path]}
-        self.names, self.generators = name_twins(found, known), found
-        return found
+        self.names, self._generators = name_twins(found, known), found
+        return self.names
 
 
 class Streams:
@@ -94,17 +88,48 @@ class Streams:
         names: Mapping[str, str] | None = None,
         include_global: bool = True,
     ) -> None:
-        self._streams = _global_streams() if include_global else {}
-        self._streams |= {path: each for path in stored if (each := _stream_of(stored[path]))}
+        self._streams = global_streams() if include_global else {}
+        self._streams |= {path: each for path in stored if (each := stream_of(stored[path]))}
         # A generator's seed depends on its path, since a worker may find them in another order.
         self._seeders = [
             (derive((names or {}).get(path, path)), stream.seed)
             for path, stream in self._streams.items()
         ]
+        self._on_first_use: SeededOnFirstUse | None = None
+
+    @classmethod
+    def for_batches(cls, contents: Contents, names: Mapping[str, str]) -> "Streams":
+        """Where there are many generators, a batch pays only for those that it uses."""
+        stored, attributes = contents.generators, contents.attributes
+        watched = set(filter(lambda at: can_watch(*at), set().union(*attributes.values())))
+        # Seeding one that shares its bit generator with another would undo that one's draws.
+        bits = Counter(id(getattr(each, "_bit_generator", each)) for each in stored.values())
+        later = {
+            path: stream
+            for path, each in stored.items()
+            if id(each) in attributes
+            and attributes[id(each)] <= watched
+            and bits[id(getattr(each, "_bit_generator", each))] == 1
+            and (stream := stream_of(each))
+        }
+        if len(later) < _MANY:
+            return cls(stored, names)
+        streams = cls({path: stored[path] for path in stored if path not in later}, names)
+        by_id = {id(stored[path]): (derive(names.get(path, path)), later[path]) for path in later}
+        streams._on_first_use = SeededOnFirstUse(by_id, watched)
+        return streams
+
+    def keep_for_good(self) -> "Streams":
+        """In a worker, which seeds them outside ``call_and_restore``."""
+        if self._on_first_use:
+            self._on_first_use.watch()
+        return self
 
     def seed(self, key: int) -> None:
         for salt, seed in self._seeders:
             seed(key ^ salt)
+        if self._on_first_use:
+            self._on_first_use.seed(key)
 
     def save(self) -> list[Any]:
         """Quicker than ``export``, but only for ``restore`` after a ``seed`` or ``load``."""
@@ -124,7 +149,7 @@ class Streams:
     def load(self, states: Mapping[str, Any]) -> None:
         for path in states.keys() & self._streams.keys():
             if path == "numpy":  # Into a new bit generator, since ``save`` only sets the old aside.
-                _set_numpy_bits(getattr(np.random, states[path]["bit_generator"])(0))
+                set_numpy_bits(getattr(np.random, states[path]["bit_generator"])(0))
                 np.random.set_state(states[path])
             else:
                 self._streams[path].restore(states[path])
@@ -141,7 +166,7 @@ class Streams:
             )
         states = self.save()
         try:
-            with cpu_by_default():
+            with cpu_by_default(), self._on_first_use or nullcontext():
                 return function(*args)
         finally:
             self.restore(states)
@@ -178,90 +203,3 @@ class PrivateStream:
 
 _lock = threading.RLock()  # Threads take turns, because they share the global generators.
 at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
-
-
-def _global_streams() -> dict[str, Stream]:
-    own_bits = cache(partial(np.random.MT19937, 0))  # Slow to make, and often not needed.
-
-    def seed_numpy(key: int) -> None:
-        _set_numpy_bits(own_bits())
-        np.random.seed(key & _LOW_32)
-
-    return {
-        "random": Stream(random.seed, random.getstate, random.setstate),
-        "numpy": Stream(seed_numpy, _save_numpy, _restore_numpy),
-        "torch": _torch_stream(torch.default_generator),
-    }
-
-
-# numpy copies its global state word by word, which takes longer than all other seeding together.
-# So the bit generator is swapped, not copied. That leaves only the cached normal draw, which is
-# read and written while a small bit generator stands in.
-_NUMPY: Any = np.random.mtrand._rand
-_set_numpy_bits = np.random.set_bit_generator  # type: ignore[attr-defined]
-_SMALL_BITS = np.random.PCG64(0)
-
-
-def _save_numpy() -> tuple[Any, Any]:
-    bits, _NUMPY._bit_generator = _NUMPY._bit_generator, _SMALL_BITS
-    try:
-        return bits, _NUMPY.get_state(legacy=False)
-    finally:
-        _NUMPY._bit_generator = bits
-
-
-def _restore_numpy(saved: tuple[Any, Any]) -> None:
-    bits, state = saved
-    _set_numpy_bits(bits)
-    if state["has_gauss"]:
-        _NUMPY._bit_generator = _SMALL_BITS
-        try:
-            _NUMPY.set_state(state)
-        finally:
-            _NUMPY._bit_generator = bits
-
-
-def _torch_stream(generator: torch.Generator) -> Stream:
-    return Stream(generator.manual_seed, generator.get_state, generator.set_state)
-
-
-def _bits_stream(bits: Any) -> Stream:
-    restore, name = partial(setattr, bits, "state"), type(bits).__name__
-
-    def seed_pcg(key: int) -> None:  # Several times faster than making a new bit generator.
-        data = key.to_bytes(8, "little")
-        state, increment = (xxhash.xxh3_128_intdigest(data, salt) for salt in (0, 1))
-        words = {"state": state, "inc": increment | 1}
-        restore({"bit_generator": name, "state": words, "has_uint32": 0, "uinteger": 0})
-
-    seed: Callable[[int], Any] = seed_pcg
-    if isinstance(bits, np.random.MT19937):
-        seed = _legacy_stream(np.random.RandomState(bits)).seed
-    elif not isinstance(bits, (np.random.PCG64, np.random.PCG64DXSM)):
-        seed = lambda key: restore(type(bits)(key).state)  # noqa: E731
-    return Stream(seed, lambda: bits.state, restore)
-
-
-def _legacy_stream(generator: Any) -> Stream:
-    bits = type(generator._bit_generator)
-
-    def seed(key: int) -> None:
-        if bits is np.random.MT19937:
-            generator.seed(key & _LOW_32)
-        else:
-            generator.set_state(bits(key).state)
-
-    return Stream(seed, partial(generator.get_state, legacy=False), generator.set_state)
-
-
-def _stream_of(obj: Any) -> Stream | None:
-    cls = type(obj)
-    if issubclass(cls, (np.random.Generator, np.random.BitGenerator)):
-        return _bits_stream(getattr(obj, "bit_generator", obj))
-    if issubclass(cls, np.random.RandomState):
-        return _legacy_stream(obj)
-    if issubclass(cls, torch.Generator):
-        return _torch_stream(obj)
-    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
-        return Stream(obj.seed, obj.getstate, obj.setstate)
-    return None

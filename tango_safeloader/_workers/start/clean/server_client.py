@@ -5,37 +5,34 @@ import socket
 import subprocess
 import sys
 import threading
-import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing import connection, context, popen_fork, resource_tracker, spawn, util
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler, sendfds
 from typing import Any
 
-from tango_safeloader._pickling import bulk
 from tango_safeloader._util.errors import WorkerError
 from tango_safeloader._util.patch import at_fork
-from tango_safeloader._workers.start import fork_server
+from tango_safeloader._workers.start.clean import fork_server
 
 # The collector is off in the server, since it would go through the imports again and again.
 _PROGRAM = (
     "import gc, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); gc.disable(); "
     "sys.path[:] = sys.argv[2:]; "
-    "from tango_safeloader._workers.start.fork_server import serve; serve(int(sys.argv[1]))"
+    "from tango_safeloader._workers.start.clean.fork_server import serve; serve(int(sys.argv[1]))"
 )
 
 
-class _ForkServer:
+class _ServerClient:
+    """Starts the server when it is needed, and again if it has died."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
         self._libraries: set[str] | None = None
         """Those that this server has been asked to import."""
-        self._bulk: dict[int, tuple[weakref.ref[Any], list[bulk.Key]]] = {}
-        """By the id of a dataset, the long containers that it had in its last epoch."""
 
     def start(self) -> socket.socket:
         """Returns at once: the server imports in the background."""
@@ -66,25 +63,14 @@ class _ForkServer:
                     request.send((dict(os.environ), list(map(_absolute, sys.path)), new))
                 self._libraries = {*new, *(self._libraries or ())}
 
-    def fork(self, needs: "Needs", is_retry: bool) -> connection.Connection:
+    def fork(self, libraries: list[str], is_retry: bool) -> connection.Connection:
         """Ask for a child. Another thread's request must not come between these."""
         with self._lock:
             control = self.start()
             if is_retry:  # One of the libraries may be what ended the last server.
-                self._libraries = {*needs.libraries, *(self._libraries or ())}
-            self.preload(needs.libraries)
-            if needs.bulk or self._bulk:
-                self._keep(control, needs)
+                self._libraries = {*libraries, *(self._libraries or ())}
+            self.preload(libraries)
             return _request(control, fork_server.FORK)
-
-    def _keep(self, control: socket.socket, needs: "Needs") -> None:
-        self._bulk[id(needs.owner)] = weakref.ref(needs.owner), list(needs.bulk)
-        self._bulk = {n: e for n, e in self._bulk.items() if e[0]() is not None and e[1]}
-        with _request(control, fork_server.KEEP) as request:
-            others = [key for _, keys in self._bulk.values() for key in keys]
-            request.send((list(needs.bulk), others))
-            for key in request.recv():
-                request.send_bytes(needs.bulk[key])
 
     def stop(self, control: socket.socket | None = None) -> None:
         """Given a control socket, stops only the server that it leads to."""
@@ -129,7 +115,7 @@ def _environ() -> dict[str, str]:
     return environ
 
 
-_server = _ForkServer()
+_server = _ServerClient()
 
 
 def warm_up(libraries: Iterable[str]) -> None:
@@ -140,24 +126,15 @@ def warm_up(libraries: Iterable[str]) -> None:
 at_fork(after_in_child=_server.disown)
 
 
-@dataclass
-class Needs:
-    """What a child expects to find in the server."""
-
-    libraries: list[str]
-    bulk: dict[bulk.Key, bytes]
-    owner: Any
-    """The server keeps the long containers for as long as this object lives."""
-
-
 class Popen(popen_fork.Popen):
+    """A child of the fork server, as ``multiprocessing`` wants to see a process."""
+
     method = "forkserver"
     DupFd = fork_server.Inherited
 
-    def __init__(self, process: BaseProcess, needs: Needs) -> None:
-        self._needs = needs
+    def __init__(self, process: BaseProcess, libraries: list[str]) -> None:
+        self._libraries = libraries
         super().__init__(process)
-        del self._needs
 
     def duplicate_for_child(self, fd: int) -> int:
         self._descriptors.append(fd)
@@ -185,7 +162,7 @@ class Popen(popen_fork.Popen):
         for is_retry in (False, False, True):
             control = _server.start()
             try:
-                return self._send(_server.fork(self._needs, is_retry), data)
+                return self._send(_server.fork(self._libraries, is_retry), data)
             except (ConnectionError, EOFError):
                 _server.stop(control)
         raise WorkerError(

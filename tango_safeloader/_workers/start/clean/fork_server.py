@@ -7,7 +7,6 @@ A request is a byte on the control socket, with one end of a new connection. The
 follows on that connection:
 
 - ``IMPORT``: the parent sends its environment, its ``sys.path`` and the names of libraries.
-- ``KEEP``: the parent lists the long containers to hold, then sends those that the server lacks.
 - ``FORK``: the server sends the child's pid and later its exit code. The child reads its process
   and its descriptors.
 """
@@ -21,7 +20,6 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import reduction, resource_tracker, util
@@ -31,16 +29,14 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from tango_safeloader._pickling import bulk
 from tango_safeloader._util.shared_memory import Segment
 from tango_safeloader._workers.message_socket import Selector
-from tango_safeloader._workers.start import preload
+from tango_safeloader._workers.start.clean import preload
 
-IMPORT, KEEP, FORK = b"i", b"k", b"f"
+IMPORT, FORK = b"i", b"f"
 DESCRIPTORS_AT_ONCE = 200
 
 _HANDOVER = "TANGO_SAFELOADER_HANDOVER"
-_LARGEST_REUSED_BYTES = 16 << 20
 
 inherited: list[int] = []
 """In a child: the descriptors that came with its request."""
@@ -61,12 +57,13 @@ def serve(control_fd: int) -> None:
 
 
 class _Server:
+    """Answers requests until its parent has gone, and then kills its children."""
+
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._wakeup, self._wakeup_writer = socket.socketpair()
         self._children: dict[int, Connection] = {}
         self._preloader = preload.Preloader()
-        self._has_grown = True
         if handover := os.environ.pop(_HANDOVER, None):
             with open(int(handover), "rb") as file:
                 self._preloader, children = pickle.load(file)
@@ -99,21 +96,12 @@ class _Server:
     def _answer(self, kind: bytes, request: Connection) -> None:
         if kind == FORK:
             self._fork(request)
-        elif kind == KEEP:
-            with request:
-                request.send(missing := bulk.keep_only(request.recv()))
-                for key in missing:
-                    bulk.keep(key, request.recv_bytes())
-                    self._has_grown = True
         else:
             with request:
                 self._preloader.add(*request.recv())
             self._import()
 
     def _fork(self, request: Connection) -> None:
-        if self._has_grown:
-            preload.use_huge_pages()
-            self._has_grown = False
         if (pid := preload.fork()) == 0:
             signal.set_wakeup_fd(-1)
             for end in (self._control, self._wakeup, self._wakeup_writer):
@@ -129,9 +117,7 @@ class _Server:
         util._flush_std_streams()  # type: ignore[attr-defined]
         if not is_fit:
             self._restart()
-        _fill_caches()
         gc.freeze()  # Collections in a worker then leave the shared pages alone.
-        self._has_grown = True
 
     def _restart(self) -> NoReturn:
         """Start afresh in this very process, so that its children and its requests are kept."""
@@ -151,18 +137,6 @@ class _Server:
             if done:
                 with self._children.pop(pid) as request, suppress(OSError):
                     request.send(os.waitstatus_to_exitcode(status))
-
-
-def _fill_caches() -> None:
-    """Do once what every worker does first, for the imports and the checks of abstract classes."""
-    np.random.seed([0])
-    # Having freed a block this large, glibc reuses batches' memory instead of mapping it anew.
-    np.empty(_LARGEST_REUSED_BYTES, np.uint8)
-    torch.manual_seed(0)
-    plain: list[object] = [0, 0.0, "", (), [], {}]
-    for example in (*plain, np.zeros(0), np.int64(), np.float32(), torch.empty(0)):
-        for abstract in (Mapping, MutableMapping, Sequence, MutableSequence):
-            isinstance(example, abstract)
 
 
 def _become_child(request: Connection) -> NoReturn:

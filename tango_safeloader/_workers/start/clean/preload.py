@@ -4,7 +4,6 @@ A thread would be missing in each worker, with whatever lock it held. An open fi
 be shared by all of them. A library that leaves either behind is left to the workers to import.
 """
 
-import ctypes
 import importlib
 import os
 import stat
@@ -16,13 +15,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from tango_safeloader._workers.start import environment
+from tango_safeloader._workers.start.clean import environment
 
 _VARIABLE = "TANGO_SAFELOADER_PRELOAD"
 _KNOWN_TO_START_THREADS = ("polars",)  # Naming them here saves the server a restart.
 # pandas imports both of these libraries, which start threads unless told not to.
 _NO_THREADS = {"JE_ARROW_MALLOC_CONF": "background_thread:false", "NUMEXPR_NUM_THREADS": "1"}
-_MADV_COLLAPSE = 25
 
 
 @dataclass
@@ -84,23 +82,6 @@ def fork() -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # BLAS ends its threads at a fork.
         return os.fork()
-
-
-def use_huge_pages() -> None:
-    """Ask Linux to hold this process's memory in 2 MB pages, where it can (from 6.1).
-
-    A fork copies an entry for each page, and an exit frees each, so both become much quicker. A
-    worker that writes to a page still copies only 4 KB.
-    """
-    if sys.platform != "linux":
-        return
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
-    with suppress(OSError), open("/proc/self/maps", "rb") as file:
-        for span, access, _, _, _, *name in map(bytes.split, file.readlines()):
-            if access == b"rw-p" and name in ([], [b"[heap]"]):
-                start, end = (int(address, 16) for address in span.split(b"-"))
-                madvise(start, end - start, _MADV_COLLAPSE)
 
 
 def _with_packages(name: str) -> list[str]:

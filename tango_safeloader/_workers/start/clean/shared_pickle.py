@@ -1,6 +1,7 @@
 """A payload on its way to new processes: written once, then mapped by each."""
 
 import gc
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,16 @@ from tango_safeloader._pickling.check.checker import Cures, problems_in
 from tango_safeloader._pickling.project import state
 from tango_safeloader._util.errors import UnpicklableError, WorkerError
 from tango_safeloader._util.shared_memory import Segment, padded
-from tango_safeloader._workers.start.environment import Environment
+from tango_safeloader._workers.start.clean.environment import Environment
+from tango_safeloader._workers.start.lifetime import exit_with_parent_once_known
 
 # Anything larger stays out of spawn's pipe, where a child that died would leave the parent blocked.
 _INLINE = 1 << 14
 
 
 class SharedPickle:
+    """A large one lies in shared memory, where all who load it share its arrays."""
+
     cures = Cures.LAZY_OR_FORK
 
     def __init__(self, objects: dict[str, Any], step: str | None = None) -> None:
@@ -65,14 +69,11 @@ class SharedPickle:
 
 
 class ParentState(SharedPickle):
-    """The objects, with all that a fork would give them: variables, imports and settings.
+    """The objects, with what a fork would give them: variables, imports and settings."""
 
-    ``receiver`` is a start method, or ``"rank"``.
-    """
-
-    def __init__(self, objects: dict[str, Any], step: str | None, receiver: str) -> None:
-        self.receiver = receiver
-        if receiver == "rank":
+    def __init__(self, objects: dict[str, Any], step: str | None, for_rank: bool = False) -> None:
+        self.for_rank = for_rank
+        if for_rank:
             self.cures = Cures.LAZY
         super().__init__(objects, step)
 
@@ -88,13 +89,16 @@ class ParentState(SharedPickle):
             if collecting:
                 gc.enable()
         environment.apply_after_imports()
+        for cls in classes:  # The main script is not run, so plain pickle would not find its own.
+            if cls.__module__ == "__main__":
+                vars(sys.modules["__main__"]).setdefault(cls.__name__, cls)
         return objects, classes
 
     def _dump(self, objects: dict[str, Any]) -> payload.Payload:
-        pickler = state.dump(objects, with_bulk=self.receiver == "forkserver")
+        pickler = state.dump(objects)
         imports, read = pickler.reach.imports, pickler.reach.switches
-        self.libraries, self.bulk = list(imports.libraries), pickler.bulk.contents
-        environment = Environment.capture(self.libraries, read, self.receiver == "rank")
+        self.libraries = list(imports.libraries)
+        environment = Environment.capture(self.libraries, read, self.for_rank)
         self._setup = SharedPickle({"environment": environment, "imports": imports})
         return pickler.payload()
 
@@ -105,7 +109,7 @@ def with_culprits_named(
     """An error that names every object at fault, in place of pickle's, which names none."""
     problems = []
     for name, obj in objects.items():
-        problems += problems_in(obj.function if type(obj) is WorkerInit else obj, name, cures)
+        problems += problems_in(obj, name, cures)
     return UnpicklableError.listing(problems, step, **wording) if problems else error
 
 
@@ -119,7 +123,7 @@ class RankArgument:
     @classmethod
     def each(cls, objects: dict[str, Any], step: str) -> dict[str, "RankArgument"]:
         """One for each object, from one pickle, so that what they share stays shared."""
-        together = _RankArguments(ParentState(objects, step, "rank"))
+        together = _RankArguments(ParentState(objects, step, for_rank=True))
         return {name: cls(name, together) for name in objects}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -128,6 +132,8 @@ class RankArgument:
 
 @dataclass
 class _RankArguments:
+    """Becomes the dict of all the objects."""
+
     state: ParentState
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -135,17 +141,6 @@ class _RankArguments:
 
 
 def _objects_of(parent: ParentState) -> dict[str, Any]:
+    # torch only sends its ranks SIGINT when their parent dies, which a job may ignore.
+    exit_with_parent_once_known()
     return parent.unpack()[0]
-
-
-@dataclass
-class WorkerInit:
-    """The user's ``worker_init_fn``, run after one of ours. Errors name only the user's."""
-
-    ours: Any
-    function: Any
-
-    def __call__(self, worker_id: int) -> None:
-        self.ours()
-        if self.function is not None:
-            self.function(worker_id)
