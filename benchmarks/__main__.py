@@ -61,6 +61,7 @@ QUESTIONS = {
     "How quickly do workers start?": {
         "slow-imports": like_fork.slow_imports,
         "million-records": like_fork.million_records,
+        "hung-fork": like_fork.hung_fork,
         "startup": startup.epochs,
         "large-array": startup.large_array,
     },

@@ -1,10 +1,14 @@
-"""A dataset module as projects write them, with slow imports and a list of small records."""
+"""A dataset module as projects write them, with a slow top level and a list of small records."""
+
+import time
 
 import pandas  # noqa: F401
 import scipy.signal  # noqa: F401
 import sklearn.preprocessing  # noqa: F401
 
 ROWS_READ = 640
+
+time.sleep(0.5)  # As if it read a vocabulary.
 
 
 class Annotations:

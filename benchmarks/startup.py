@@ -19,30 +19,24 @@ Results = dict[str, list[dict[str, float]]]
 def epochs(folder: Path, effort: Effort) -> Iterator[Row]:
     source = data.vectors(folder, 20 * data.BATCH)
     results = _tango_run(folder, "epochs", effort, path=source.path, length=source.length)
-    kept = {"ours": results.pop("ours persistent"), "stock persistent": results["stock persistent"]}
-    cold = {**results, "ours": results.pop("cold")}
-    del cold["cold"], cold["stock persistent"]
-    yield _row("A later 20-batch epoch under `tango run`", "ms", results, "epoch", 1e3, 25)
-    ours, against = _medians(kept, "epoch", 1e3).values()
-    yield Row("That epoch with `persistent_workers`", "ms", ours, against)
-    yield _row("First batch, once the server is warm", "ms", results, "first", 1e3, 25)
-    yield _row("First batch of the run, server cold", "ms", cold, "first", 1e3, None)
-    yield _row("A worker's proportional memory", "MB", results, "memory", 1e-6, 2.5)
+    times = _medians(results, "epoch", 1e3)
+    spawn = times["stock spawn"]
+    work = "A later 20-batch epoch under `tango run`"
+    yield Row(work, "ms", times["ours"], spawn, 25, [times["stock fork"]])
+    yield Row(
+        "That epoch for a plain `DataLoader` in a stock step", "ms", times["plain"], spawn, 25
+    )
+    yield Row("That epoch with clean workers", "ms", times["ours clean"], spawn, 10)
+    persistent = times["ours persistent"], times["stock persistent"]
+    yield Row("That epoch with `persistent_workers`", "ms", *persistent)
 
 
 def large_array(folder: Path, effort: Effort) -> Iterator[Row]:
     results = _tango_run(folder, "large_array", effort)
-    yield _row("First batch, 1 GB array, 4 workers", "ms", results, "first", 1e3, 30)
-    added = _medians(results, "added", 1)
-    ours = added.pop("ours")
-    # The goal is one copy, and a quarter of one for the workers themselves.
-    yield Row("Memory that those workers add", "GiB", ours, goal=1.25, peers=list(added.values()))
-
-
-def _row(work: str, unit: str, results: Results, key: str, scale: float, goal: float | None) -> Row:
-    scores = _medians(results, key, scale)
-    ours, against = scores.pop("ours"), scores.pop("stock spawn")
-    return Row(work, unit, ours, against, goal, list(scores.values()))
+    first, added = _medians(results, "first", 1e3), _medians(results, "added", 1024)
+    work = "A loader's first batch, with a 1 GB array and 4 workers"
+    yield Row(work, "ms", first["ours"], first["stock fork"], 1 / 1.5)
+    yield Row("Memory that those workers add", "MiB", added["ours"], added["stock fork"], 0.9)
 
 
 def _medians(results: Results, key: str, scale: float) -> dict[str, Score]:

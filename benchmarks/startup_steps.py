@@ -14,7 +14,7 @@ from tango import Step
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.data import BATCH, Source, numbers_of
-from benchmarks.datasets import InMemory, Pickled, Recipe, collate_with_process
+from benchmarks.datasets import InMemory, Recipe, collate_with_process
 from benchmarks.measure import interleave
 from tango_safeloader import SafeDataLoader
 
@@ -60,20 +60,22 @@ class Epochs(Step[None]):
 
     def run(self, path: str, length: int, repeats: int, output: str) -> None:  # type: ignore[override]
         source, recipe = Source(path, length, images=False), partial(Recipe, path, length)
+        # In a step, a plain loader is torch's own only if it names a context.
+        spawned = partial(_loader, DataLoader, multiprocessing_context="spawn")
         loaders = {
             "ours": _loader(SafeDataLoader, recipe(), 2),
             "ours persistent": _loader(SafeDataLoader, recipe(), 2, persistent_workers=True),
-            "stock spawn": _loader(DataLoader, recipe(), 2),
+            "plain": _loader(DataLoader, recipe(), 2),
+            "ours clean": _loader(SafeDataLoader, recipe(), 2, start_method="forkserver"),
+            "stock spawn": spawned(recipe(), 2),
             "stock fork": _loader(DataLoader, recipe(), 2, multiprocessing_context="fork"),
-            "stock persistent": _loader(DataLoader, recipe(), 2, persistent_workers=True),
-            "h5pickle": _loader(DataLoader, Pickled(source.our_path, length), 2),
+            "stock persistent": spawned(recipe(), 2, persistent_workers=True),
         }
         verify = partial(source.verify, transform=None)
         trials = {name: partial(_trial, loader, verify) for name, loader in loaders.items()}
-        cold = trials["ours"]()
-        for name in ("ours persistent", "stock persistent"):
+        for name in ("ours persistent", "stock persistent", "ours clean"):
             trials[name]()
-        Path(output).write_text(json.dumps({**interleave(trials, repeats), "cold": [cold]}))
+        Path(output).write_text(json.dumps(interleave(trials, repeats)))
 
 
 @Step.register("benchmarks::large_array")
@@ -92,12 +94,10 @@ class LargeArray(Step[None]):
         def trial(cls: Any, dataset: InMemory, **options: Any) -> Callable[[], dict[str, float]]:
             sampler = range(0, len(dataset), len(dataset) // (8 * BATCH))
             options.update(sampler=sampler, num_workers=4, collate_fn=collate_with_process)
-            return partial(_trial, cls(dataset, BATCH, **options), verify)
+            return lambda: _trial(cls(dataset, BATCH, **options), verify)  # A new loader each time.
 
-        trial(SafeDataLoader, InMemory(array[: 8 * BATCH].copy()))()  # Warms the server.
         trials = {
             "ours": trial(SafeDataLoader, InMemory(array)),
-            "stock spawn": trial(DataLoader, InMemory(array)),
             "stock fork": trial(DataLoader, InMemory(array), multiprocessing_context="fork"),
         }
         Path(output).write_text(json.dumps(interleave(trials, repeats)))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tango_safeloader._loader.epoch.base import NO_BATCH, Epoch
+from tango_safeloader._loader.epoch.epoch import NO_BATCH, Epoch
 from tango_safeloader._loader.reading.task import Task
 from tango_safeloader._loader.supply import FromWorkers, InProcess
 

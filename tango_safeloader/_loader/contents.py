@@ -8,6 +8,7 @@ import functools
 import os
 import random
 import re
+import threading
 import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -33,6 +34,7 @@ _NUMPY_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.Rand
 _GENERATORS = (*_NUMPY_GENERATORS, random.Random, torch.Generator)
 _CODE = (type, types.FunctionType, types.ModuleType)
 _LEAVES = (*_GENERATORS, *_CODE, types.GeneratorType, np.ndarray, Proxy, ColumnarDataset)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LONG = 256  # A shorter container is quicker to walk than to scan.
 _REMEMBERED_FROM = 4096  # Elements. A shorter container is scanned again for every pass.
 _SHORT_CUT: Link = ("{0}[...]", None)
@@ -55,6 +57,8 @@ class Contents:
     """A clause that names the first thing that forked workers must not share."""
     code: int = 0
     """A hash of the names of the user's classes and functions."""
+    has_held_lock: bool = False
+    """Whether some thread holds one of its locks now."""
 
 
 def search(holders: Mapping[str, Any]) -> Contents:
@@ -68,13 +72,14 @@ def search(holders: Mapping[str, Any]) -> Contents:
     functions = [place.obj for place in places if type(place.obj) is types.FunctionType]
     codes = [f.__code__ for f in functions if not is_library(f.__module__)]
     kinds = [type(holder) for holder in holders.values()] + walk.own_classes
-    reads_dicts = any(not _READS_DICTS.isdisjoint(code.co_names) for code in codes)
+    reads_dicts = any(_READS_DICTS & {*c.co_names} for c in codes if c.co_name != "__init__")
     return Contents(
         {place.path(""): place.obj for place in found},
         {} if reads_dicts else {n: at for n, at in walk.attributes.items() if n not in walk.loose},
         [place.obj for place in places if issubclass(type(place.obj), ColumnarDataset)],
         _first_fork_hazard(places),
         hash(frozenset((*codes, *((cls.__module__, cls.__qualname__) for cls in kinds)))),
+        any(type(at.obj) in _LOCKS and repr(at.obj).startswith("<locked") for at in places),
     )
 
 

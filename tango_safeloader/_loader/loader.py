@@ -19,7 +19,7 @@ from tango_safeloader._loader.batches import Batches
 from tango_safeloader._loader.collate import SafeCollator
 from tango_safeloader._loader.components import ClassAlias, build_callable
 from tango_safeloader._loader.epoch import checkpoint
-from tango_safeloader._loader.epoch.base import Epoch
+from tango_safeloader._loader.epoch.epoch import Epoch
 from tango_safeloader._loader.epoch.resumed import ResumedBatches
 from tango_safeloader._loader.options import MAX_WORKERS, read_options
 from tango_safeloader._loader.passes import Passes

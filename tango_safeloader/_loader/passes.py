@@ -13,7 +13,7 @@ from tango_safeloader._loader import datapipes, step_defaults
 from tango_safeloader._loader.batches import Batches
 from tango_safeloader._loader.columnar import columnar_source
 from tango_safeloader._loader.contents import search
-from tango_safeloader._loader.epoch.base import Epoch
+from tango_safeloader._loader.epoch.epoch import Epoch
 from tango_safeloader._loader.epoch.indexed import IndexedEpoch
 from tango_safeloader._loader.epoch.streamed import StreamedEpoch
 from tango_safeloader._loader.plan import PassPlan

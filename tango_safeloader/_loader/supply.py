@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from tango_safeloader._loader.epoch.base import Epoch
+from tango_safeloader._loader.epoch.epoch import Epoch
 from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.reading.task import Task
 from tango_safeloader._util.errors import SafeLoaderWarning, WorkerError

@@ -229,6 +229,7 @@ def _is_sent(path: str, obj: Any, plan: StepPlan, keys: StepKeys | None) -> bool
     return any(
         loader.num_workers
         and loader.start_method != "fork"
+        and (keys is not None or loader.start_method != "auto")  # No config check would refuse it.
         and not (streams and loader.source != "the loader")
         for loader in owners or plan.loaders or plan.implied
     )

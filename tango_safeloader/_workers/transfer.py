@@ -85,6 +85,7 @@ class Codec:
 
     def discard(self, message: bytes, batch_buffer: BatchBuffer) -> None:
         if slot := _HEADER.unpack_from(message)[0]:
+            batch_buffer.view(slot, 0)  # Maps the slot, if it is a new one.
             batch_buffer.release_slot(slot)
 
 

@@ -182,3 +182,19 @@ def test_whole_batches_of_ragged_rows_are_padded_as_their_items_would_be(tmp_pat
 def test_a_config_can_pad_with_what_is_not_finite(value):
     batch = PadCollator("x", value)([{"x": [1.0]}, {"x": [2.0, 3.0]}])
     assert_same(batch["x"], torch.tensor([[1, float(value)], [2, 3]]))
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([1.7e9, 1.7e9 + 1], torch.float64),
+        ([0, -(2.0**24) - 1], torch.float64),
+        ([0.5, 2.0**24], torch.float32),
+        ([0.5, -float("inf")], torch.float32),
+        ([0, 2**40], torch.int64),
+    ],
+)
+def test_python_floats_that_float32_would_round_to_other_integers_stay_wide(values, dtype):
+    batch = SafeCollator()([{"time": value} for value in values])["time"]
+    assert (batch.dtype, batch.tolist()) == (dtype, values)
+    assert PadCollator("time")([{"time": values}])["time"].tolist() == [values]

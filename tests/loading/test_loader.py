@@ -313,3 +313,21 @@ def test_set_epoch_reaches_datasets_inside_the_users_wrappers():
     SafeDataLoader(dataset).set_epoch(6)
     assert [part.epoch for part in inner[:7]] == [6, 6, 6, 3, 6, None, 6]
     assert inner[-1].epoch == 6
+
+
+def test_persistent_workers_are_a_steps_option_but_not_for_a_stream():
+    class Persists(SafeLoaderStep):
+        CACHEABLE = False
+
+        def run(self):
+            stream = self.dataloader(torch.utils.data.ChainDataset([]), num_workers=1)
+            return self.dataloader(range(2)).persistent_workers, stream.persistent_workers
+
+    step = Persists(num_workers=1, worker_options={"persistent_workers": True})
+    assert (step.result(), step.unique_id) == ((True, False), Persists().unique_id)
+
+
+def test_a_copy_or_a_pickle_keeps_the_start_method():
+    for given, expected in ((None, "auto"), ("auto", "auto"), ("spawn", "spawn")):
+        loader = pickle.loads(pickle.dumps(SafeDataLoader([0], num_workers=1, start_method=given)))
+        assert loader.start_method == loader.multiprocessing_context.start_method == expected

@@ -387,3 +387,13 @@ def test_lightnings_way_of_driving_a_loader(name, workers, taken):
     name_epoch(resumed, taken // 4)
     assert list(batches) == expected
     assert "set_epoch" not in vars(resumed.sampler)
+
+
+def test_persistent_workers_and_a_generator_resume_with_the_next_epochs_order():
+    def make():
+        options = {"persistent_workers": True, "generator": torch.Generator().manual_seed(0)}
+        return SafeDataLoader(ROWS, 14, True, num_workers=1, collate_fn=list, **options)
+
+    list(loader := make())
+    (resumed := make()).load_state_dict(through_checkpoint(loader.state_dict()))
+    assert [list(resumed), list(resumed)] == [list(loader), list(loader)]

@@ -18,6 +18,7 @@ from tango_safeloader._loader.components import check_arguments
 from tango_safeloader._loader.samplers import ordered
 from tango_safeloader._loader.samplers.by_field import BalancedSampler, BucketBatchSampler
 from tango_safeloader._loader.samplers.share import RankShare
+from tango_safeloader._util.errors import InputError
 
 LABELS = [0] * 40 + [1] * 15 + [2] * 5
 LENGTHS = [1 + index * 7 % 20 for index in range(60)]
@@ -191,6 +192,16 @@ def test_a_config_is_checked_without_any_data(name, keys, message):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="its ranks are forked")
 def test_samplers_states_and_huge_datasets_on_two_real_ranks(project):
     assert project.script("two_ranks.py", "sampling").count("rank is done") == 2
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="its ranks are forked")
+def test_which_loaders_split_their_rows_among_two_real_ranks(project):
+    assert project.script("two_ranks.py", "sharding").count("rank is done") == 2
+
+
+def test_shard_is_refused_for_a_sampler_whose_order_ranks_may_not_share():
+    with pytest.raises(InputError, match="shard cannot split a list"):
+        SafeDataLoader(range(4), sampler=[1, 0], shard=True)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 import toy
+from harness import CLEAN
 
 from tango_safeloader import SafeDataLoader, UnpicklableError, check, portable
 from tango_safeloader._pickling.check.checker import report_on
@@ -233,7 +234,7 @@ def test_only_handles_that_forked_workers_would_share_are_warned_of(tmp_path, ro
 def test_nesting_too_deep_is_refused(wrap):
     chain = functools.reduce(lambda inner, _: wrap(inner), range(30_000), None)
     with pytest.raises(UnpicklableError, match=r"dataset\.chain(.|\n)*too deep"):
-        list(SafeDataLoader(toy.Calls(int, chain=chain), num_workers=1))
+        list(SafeDataLoader(toy.Calls(int, chain=chain), num_workers=1, start_method=CLEAN))
     assert check(functools.reduce(lambda inner, _: wrap(inner), range(100), None)).ok
 
 
@@ -306,7 +307,9 @@ def test_random_graphs(rows_file, no_leaks):
                 assert sorted(reached) == sorted(set(map(id, planted))), (seed, str(report))
             if seed < 40:
                 try:
-                    shipped = len(list(SafeDataLoader(root, num_workers=1))) == 1
+                    shipped = (
+                        len(list(SafeDataLoader(root, num_workers=1, start_method=CLEAN))) == 1
+                    )
                 except Exception as error:
                     assert re.search("cannot send|could not start", str(error))
                     shipped = False

@@ -67,7 +67,9 @@ def test_through_h5py_in_workers(paths, wanted):
 
 
 @pytest.mark.parametrize("cache_bytes", [0, 5000, "auto"])
-def test_arrays_with_any_cache(paths, cache_bytes):
+def test_arrays_with_any_cache(paths, cache_bytes, monkeypatch):
+    # Chunks that another test has left in the shared cache would never be looked up.
+    monkeypatch.setattr("tango_safeloader._hdf5.chunks.cache._automatic", None)
     cache, ways = cache_for(cache_bytes), Counter()
     for seed, path in enumerate(paths):
         rng, file = np.random.default_rng(seed), stored_file(lazy(h5py.File, path))

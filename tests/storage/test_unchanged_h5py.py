@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 from h5py import File
 from h5py.h5f import OBJ_FILE
+from harness import CLEAN
 
 from tango_safeloader import SafeDataLoader, lazy
 from tango_safeloader._hdf5 import catalog
@@ -508,7 +509,7 @@ def test_a_file_that_the_parent_holds_and_hdf5_remembers_is_read_afresh(path):
     with File(path) as file:
         assert file["x"][39, 99] == 3999
         rewrite(path)
-        for method in ("fork", "auto"):
+        for method in (CLEAN, "auto"):
             assert in_worker(last_value, path, start_method=method) == 4099
 
 
@@ -525,7 +526,7 @@ def test_a_closed_or_dropped_file_does_not_lock_a_writer_out(path):
         with File(path, "r+") as file:
             file["x"][39, 99] = file["packed"][39, 99] = value
             with pytest.raises(BlockingIOError):
-                in_worker(last_value, path)
+                in_worker(last_value, path, start_method=CLEAN)
         assert list(loader) == [value, value]
         settle()
         assert list(loader) == [value, value]

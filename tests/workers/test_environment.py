@@ -23,7 +23,8 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 def loader_of(function, **options):
     dataset = toy.Calls(lambda _: function(), 1)
-    return SafeDataLoader(dataset, num_workers=1, collate_fn=list, start_method=CLEAN, **options)
+    options.setdefault("start_method", CLEAN)
+    return SafeDataLoader(dataset, num_workers=1, collate_fn=list, **options)
 
 
 def umask():

@@ -209,7 +209,9 @@ def test_the_file_is_damaged_between_epochs(rows_file, holder, damage, cause):
     else:
         file = h5py.File(rows_file) if holder == "open" else lazy(h5py.File, rows_file)
         dataset = toy.Calls(lambda index: {"x": file["x"][index]}, 40)
-    loader = SafeDataLoader(dataset, 20, num_workers=2)
+    # A fork reads on from the parent's open file, as h5py does.
+    method = "forkserver" if holder == "open" else "auto"
+    loader = SafeDataLoader(dataset, 20, num_workers=2, start_method=method)
     assert [batch["x"][0, 0].item() for batch in loader] == [0, 20]
     damage(rows_file)
     with pytest.raises((UnpicklableError, HandleError), match=f"(?s)rows.h5.*({cause})"):
@@ -322,7 +324,7 @@ def test_logs_and_warnings_reach_tangos_console_and_the_runs_log(project):
             assert text.count(expected) == 1, text
 
 
-def test_faults_get_past_the_pinning_thread_at_once_and_a_healthy_exit_is_silent(project):
+def test_batches_are_pinned_and_faults_come_at_once_and_a_healthy_exit_is_silent(project):
     output = project.script("pinning.py", env={"PYTHONWARNINGS": "ignore"})
     *lines, last = output.splitlines()
     assert lines[:2] == [f"pinned {list(range(100, 108))}"] * 2, output

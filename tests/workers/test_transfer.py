@@ -175,7 +175,7 @@ def test_forks_neither_spoil_a_held_batch_nor_grow_shared_memory():
             os._exit(int((batch.numpy() != index).any()))
         children += [child] * (index < 40)
         if index == 50:
-            buffers = [channel.batch_buffer for channel in batches._results.channels]
+            buffers = [worker.batch_buffer for worker in batches._supply._pool._crew.workers]
             sizes = [os.fstat(buffer._segment.fd).st_size for buffer in buffers]
     os.close(writer)
     os.close(reader)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from tango_safeloader._loader.epoch.base import Epoch
+from tango_safeloader._loader.epoch.epoch import Epoch
 from tango_safeloader._loader.epoch.indexed import IndexedEpoch
 from tango_safeloader._loader.epoch.order import Order
 from tango_safeloader._loader.epoch.streamed import StreamedEpoch

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import xxhash
 
-from tango_safeloader._loader.epoch.base import NO_BATCH, Epoch, seeded_generator
+from tango_safeloader._loader.epoch.epoch import NO_BATCH, Epoch, seeded_generator
 from tango_safeloader._loader.epoch.order import Order
 from tango_safeloader._loader.epoch.plain_data import from_plain, to_plain
 from tango_safeloader._loader.plan import PassPlan

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tango_safeloader._loader.collate import reads_columns
-from tango_safeloader._loader.epoch.base import NO_BATCH, Epoch
 from tango_safeloader._loader.epoch.duplicates import DuplicateCheck
+from tango_safeloader._loader.epoch.epoch import NO_BATCH, Epoch
 from tango_safeloader._loader.epoch.plain_data import from_plain, to_plain
 from tango_safeloader._loader.epoch.sampler_state import OrderSources
 from tango_safeloader._loader.plan import PassPlan

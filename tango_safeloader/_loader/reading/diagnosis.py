@@ -19,7 +19,7 @@ from tango_safeloader._loader.reading.comparison import Summary, differences, su
 from tango_safeloader._loader.reading.failures import Failure, PackedError
 from tango_safeloader._loader.reading.fetcher import Fetcher
 from tango_safeloader._loader.reading.task import Outcome, Reading, Task
-from tango_safeloader._loader.reading.writable import writable_file
+from tango_safeloader._loader.reading.writable import writable_map
 from tango_safeloader._loader.seeds.seeding import Streams
 from tango_safeloader._loader.wrappers import attributes_restored, describe_sample, show_indices
 from tango_safeloader._util.errors import SafeLoaderWarning, SampleError, WorkerError
@@ -61,7 +61,7 @@ class Diagnosis:
         """Sentences to add to a clean worker's error, if the same samples may work here."""
         if self._start.is_forked or not failure.indices or _would_write(failure):
             return ""
-        if self._writable_file:
+        if self._writable_map:
             return ""
         if self._start.can_fork:
             try:
@@ -101,8 +101,8 @@ class Diagnosis:
     def _compare(self, task: Task, outcome: Outcome) -> list[Difference] | str:
         """The differences, or the end of a sentence that says why they cannot be found."""
         fetcher, theirs, states = self._fetcher, outcome.reading or {}, outcome.generator_states
-        if not self._start.is_forked and self._writable_file:
-            return f"it could write to {self._writable_file}. Open it read-only."
+        if not self._start.is_forked and self._writable_map:
+            return f"it could write to {self._writable_map}. Open it read-only."
         compare = partial(_lasting_differences, fetcher, task, states, theirs)
         if self._start.can_fork or self._start.is_forked:
             try:
@@ -110,6 +110,8 @@ class Diagnosis:
             except ForkTrouble as trouble:
                 if self._start.is_forked:
                     return f"the main process's fork failed: {trouble}"
+        if search(self._holders).has_held_lock:
+            return "the main process would wait for a lock that is held."
         read_twice = partial(_read_twice, self._make_fetcher)
         self._witness = self._witness or Aside(read_twice, self._holders, self._start)
         first, second = self._witness.call(task, states)
@@ -127,8 +129,8 @@ class Diagnosis:
         return self._make_fetcher(**self._holders)
 
     @cached_property
-    def _writable_file(self) -> str | None:
-        return writable_file(self._fetcher.dataset, self._fetcher.collate_fn)
+    def _writable_map(self) -> str | None:
+        return writable_map(self._fetcher.dataset, self._fetcher.collate_fn)
 
     @property
     def _cures(self) -> str:

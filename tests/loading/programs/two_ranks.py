@@ -9,7 +9,27 @@ import toy
 from harness import free_port
 from torch import distributed
 
-from tango_safeloader import SafeDataLoader
+from tango_safeloader import BalancedSampler, SafeDataLoader
+
+ROWS = list(range(12))
+EARLY = {
+    "shuffle": SafeDataLoader(ROWS, 2, shuffle=True, collate_fn=list),
+    "shard": SafeDataLoader(ROWS, 2, collate_fn=list, shard=True),
+    "sampler": SafeDataLoader(
+        ROWS, 2, sampler=BalancedSampler(ROWS, labels=[0, 1] * 6), collate_fn=list
+    ),
+}
+"""Loaders that are made before the process group."""
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.randperm(12).tolist())
+
+
+class AsksForItsRank(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(ROWS[distributed.get_rank() :: distributed.get_world_size()])
 
 
 def gathered(value):
@@ -46,6 +66,34 @@ def skipping(rank):
         assert repeats == [False, False, rank == 0]
         (resumed := make(1 - workers)).load_state_dict(loader.state_dict())
         assert in_step(resumed) == expected[3:]
+
+
+def sharding(rank):
+    def rows(loader):
+        return [row for batch in loader for row in batch]
+
+    def make(dataset, **options):
+        return SafeDataLoader(dataset, 2, collate_fn=list, **options)
+
+    torch.manual_seed(rank)
+    split = [
+        *EARLY.values(),
+        make(ROWS, shuffle=True),
+        make(ROWS, shard=True),
+        make(Stream(), shard=True),
+        make(Stream(), shard=True, num_workers=2, seed=1),
+        make(AsksForItsRank(), num_workers=1),
+    ]
+    for number, loader in enumerate(split):
+        zero, one = gathered(rows(loader))
+        assert (len(zero), sorted(zero + one)) == (6, ROWS), number
+    assert [len(loader) for loader in split[:5]] == [3] * 5
+    if rank == 0:
+        blocks = {"type": "safeloader::block_shuffle", "block_size": 2}
+        assert rows(make(ROWS)) == ROWS
+        for options in ({"shuffle": True}, {"sampler": blocks}):
+            loader = make(ROWS, shard=False, **options)
+            assert (len(loader), sorted(rows(loader))) == (6, ROWS)
 
 
 def sampling(rank):

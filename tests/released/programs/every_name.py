@@ -8,6 +8,7 @@ Both write what they see to ``store.json`` or ``load.json``, and the two must be
 
 import json
 import pickle
+import random
 import sys
 from io import BytesIO
 from pathlib import Path
@@ -57,6 +58,42 @@ class GivesItsArgument(SafeLoaderStep):
 
     def run(self, loader: Lazy[SafeDataLoader]):
         return loader
+
+
+class Counts(torch.utils.data.IterableDataset):
+    place = 0
+
+    def __iter__(self):
+        while self.place < 9:
+            self.place += 1
+            yield [self.place, random.random()]
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def resumable():
+    shared = {"batch_size": 2, "collate_fn": list, "seed": 1}
+    return {
+        "rows": SafeDataLoader(range(9), shuffle=True, **shared),
+        "stream": SafeDataLoader(Counts(), **shared),
+        "stream in workers": SafeDataLoader(Counts(), num_workers=2, **shared),
+    }
+
+
+def state_after_three_batches(loader):
+    batches = iter(loader)
+    next(batches), next(batches), next(batches)
+    return loader.state_dict()
+
+
+def resumed(states):
+    for name, loader in resumable().items():
+        loader.load_state_dict(states[name])
+        yield list(loader)
 
 
 def views():
@@ -109,6 +146,7 @@ def objects():
         "public": public_names(),
         "errors": error_classes(),
         "loaders": loaders(),
+        "states": {name: state_after_three_batches(each) for name, each in resumable().items()},
         "rank's loader": in_a_group_of_two(),
         "lazy loader": GivesItsArgument(loader=Lazy(SafeDataLoader, shuffle=True)).result(),
         "format": Format.by_name("safeloader::file")(),
@@ -141,6 +179,7 @@ def seen_in(stored):
         "public": stored["public"] == public_names(),
         "errors": stored["errors"] == error_classes(),
         "loaders": {name: list(loader) for name, loader in stored["loaders"].items()},
+        "resumed": list(resumed(stored["states"])),
         "rank's loader": list(stored["rank's loader"]),
         "lazy loader": list(stored["lazy loader"].construct(dataset=range(6))),
         "format": stored["format"].VERSION,

@@ -9,6 +9,7 @@ class Idle(SafeLoaderStep):
     def run(self): ...
 
 
+Idle(num_workers=1)  # Forks need no server.
 for count in (0, 1):
-    Idle(num_workers=count)
+    Idle(num_workers=count, worker_options={"start_method": "forkserver"})
     print(count, "workers:", len(psutil.Process().children()))

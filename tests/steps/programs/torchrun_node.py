@@ -21,7 +21,7 @@ def read(**options):
 found = {
     "shuffled": read(shuffle=True, seed=1, num_workers=2),
     "no workers": read(shuffle=True, seed=1),
-    "in order": read(),
+    "in order": read(shard=True),
     "unseeded": read(shuffle=True),
     "blocks": read(sampler=BlockShuffleSampler(dataset, 1, 3)),
     "own sampler": read(sampler=range(11)),

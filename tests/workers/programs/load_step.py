@@ -41,7 +41,7 @@ def hdf5():
             for batch in batches:
                 batch["right"] = (batch.pop("image").numpy() == images[batch["row"]]).all((1, 2))
             seen[workers].append(columns(batches))
-    return {"epochs": seen, "method": loader.start_method}
+    return {"epochs": seen, "method": loader._context.get_start_method()}
 
 
 def handles():

@@ -1,6 +1,6 @@
-"""Runs torch's real pinning thread with no accelerator, and prints what each fault gives.
+"""Runs the real pinning thread with no accelerator, and prints what each fault gives.
 
-It ends with epochs unfinished, so that pinning threads are still reading when Python exits.
+It ends with epochs unfinished, so that pinning threads are still there when Python exits.
 """
 
 import atexit
@@ -55,9 +55,6 @@ for fault in (dies, lambda index: Spoiled() if index == 2 else index):
         try:
             list(batches)
         except Exception as error:
-            # torch would look at its workers only after five seconds.
             print("prompt" if time.monotonic() - start < 4.5 else "late", repr(error))
-        for worker in batches._workers:
-            worker.kill()
 unfinished = [iter(loader) for loader in (*loaders(int), *loaders(int, persistent_workers=True))]
 print("unfinished", [next(batches).item() for batches in unfinished])
