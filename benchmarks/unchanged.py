@@ -146,7 +146,6 @@ def against_fork(
 ) -> Iterator[Row]:
     """Later epochs, and the first. Nothing must have been learnt of the dataset's files yet."""
     options: dict[str, Any] = dict(batch_size=batch_size, shuffle=True, num_workers=2)
-    list(SafeDataLoader(range(1), num_workers=1))  # Starts the fork server, once for a whole run.
     stock = DataLoader(make_dataset(), multiprocessing_context="fork", **options)
     safe = SafeDataLoader(dataset := make_dataset(), **options)
     theirs, ours = [], []

@@ -17,7 +17,7 @@ from tango_safeloader._handles import registration as _registration
 from tango_safeloader._handles.custom import lazy, register_handle
 from tango_safeloader._loader.collate import PadCollator, SafeCollator
 from tango_safeloader._loader.loader import SafeDataLoader
-from tango_safeloader._loader.plain import serve_plain_loaders as _serve_plain_loaders
+from tango_safeloader._loader.running.plain import serve_plain_loaders as _serve_plain_loaders
 from tango_safeloader._loader.samplers.by_field import BalancedSampler, BucketBatchSampler
 from tango_safeloader._loader.samplers.ordered import BlockShuffleSampler
 from tango_safeloader._pickling.check.checker import Report, check

@@ -37,6 +37,8 @@ _TIMEOUT = 120
 
 @dataclass
 class Finding:
+    """What ``check`` reports of one step."""
+
     name: str
     type: str
     ok: bool = True

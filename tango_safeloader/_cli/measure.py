@@ -25,6 +25,8 @@ _TRANSFORM_NAMES = ("transform", "transforms", "target_transform")  # Ours, and 
 
 @dataclass
 class Measurement:
+    """How a loader did with one worker count."""
+
     num_workers: int
     samples_per_second: float
     first_batch_seconds: float
@@ -96,6 +98,8 @@ def _read_for(batches: Iterator[tuple[Any, int]], seconds: float) -> tuple[int, 
 
 @dataclass
 class _Timed:
+    """A function that adds its running time to ``spent[stage]``."""
+
     function: Callable[..., Any]
     spent: dict[str, float]
     stage: str
@@ -131,6 +135,8 @@ def _reads_whole_batches(loader: Any) -> bool:
 
 @dataclass
 class _Repeated:
+    """A dataset that gives one ready batch without end, so that only the transfer is timed."""
+
     batch: Any
 
     def __len__(self) -> int:

@@ -120,7 +120,7 @@ def _run(
 ) -> tuple[list[Measurement], dict[str, float]]:
     with Progress(console=Console(stderr=True), refresh_per_second=2) as progress:
         task = progress.add_task("Warming up", total=len(counts) + 2)
-        # Or the first count would pay for the fork server's imports and for cold caches.
+        # Warm the caches, which the first count would otherwise pay for.
         measure(options, min(counts[-1], 1), seconds / 2)
         results = []
         for count in counts:

@@ -16,6 +16,8 @@ from tango_safeloader._util.inputs import integer, located, refuse_unknown
 
 @dataclass(frozen=True)
 class Crop:
+    """The part of each sample to read: its shape, and where it lies."""
+
     shape: tuple[int, ...]
     at: str = "center"
     fields: tuple[str, ...] | None = None

@@ -11,6 +11,8 @@ MadeBy = tuple[str, str]
 
 
 class StepCache(Protocol):
+    """What finds a cached dataset's files again when it is loaded."""
+
     def files_now(self, stored: list[Any], made_by: MadeBy | None) -> list[Any]:
         """The proxies to use in place of those that were stored."""
 

@@ -83,25 +83,26 @@ def is_open_for_writing(path: str) -> bool:
 
 
 @once_per_pickle
-def _regions() -> list[Region]:
-    regions = []
+def regions() -> list[Region]:
+    """Those of files that exist, by address."""
+    found = []
     with suppress(OSError), open("/proc/self/maps", "rb") as lines:
         for line in lines:
             span, access, offset, *_, path = os.fsdecode(line).rstrip("\n").split(None, 5)
             if path.startswith("/") and not path.endswith(_DELETED):
                 start, end = (int(address, 16) for address in span.split("-"))
-                regions.append(
+                found.append(
                     Region(start, end, int(offset, 16), path, "s" in access, "w" in access)
                 )
-    return regions
+    return found
 
 
 def region_at(address: int) -> Region | None:
     """The mapping of an existing regular file that holds ``address``."""
-    regions = _regions()
-    index = bisect.bisect_right(regions, address, key=lambda region: region.start) - 1
-    if index >= 0 and address < regions[index].end and os.path.isfile(regions[index].path):
-        return regions[index]
+    mapped = regions()
+    index = bisect.bisect_right(mapped, address, key=lambda region: region.start) - 1
+    if index >= 0 and address < mapped[index].end and os.path.isfile(mapped[index].path):
+        return mapped[index]
     return None
 
 

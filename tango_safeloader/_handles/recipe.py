@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to open a handle again, in another process or a later run."""
+
     kind: str
     """The name of the entry in the table that opens it."""
     options: Mapping[str, Any] = field(default_factory=dict)

@@ -20,6 +20,8 @@ _known: "dict[Any, ArrayLayout]" = {}
 
 
 class ArrayLayout(NamedTuple):
+    """How and where a dataset's values are stored."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunks: tuple[int, ...] | None = None

@@ -39,6 +39,8 @@ _VALUES = 0
 
 
 class Catalog:
+    """A hash table in shared memory of what processes have learnt about files."""
+
     def __init__(self, arena: arenas.Arena) -> None:
         self.arena = arena
         self._tables: list[tuple[int, int, int]] = []

@@ -1,6 +1,5 @@
 """The default collator, and one that pads."""
 
-import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -36,8 +35,6 @@ class SafeCollator(DataCollator[Any]):
     """
 
     nested = False  # Not set on an instance unless it is true, so that step ids stay as they were.
-    _is_copied_later = False
-    """True in a worker, whose batches are copied on their way, so need not be in torch's memory."""
 
     def __init__(self, nested: Raw[bool | str] = False) -> None:
         if flag("nested", nested):
@@ -65,7 +62,7 @@ class SafeCollator(DataCollator[Any]):
     def _collate(self, values: list[Any]) -> Any:
         first = values[0]
         if isinstance(first, (np.ndarray, np.generic)):
-            return _stack_numpy(values, self._is_copied_later)
+            return _stack_numpy(values)
         if isinstance(first, torch.Tensor):
             return torch.stack(values)
         if isinstance(first, (int, float)):
@@ -131,15 +128,7 @@ def reads_columns(collate_fn: Any) -> bool:
     return type(collate_fn) in (SafeCollator, PadCollator)
 
 
-def for_worker(collate_fn: Any) -> Any:
-    """The collator, or a quicker copy of it, for batches that go straight to the main process."""
-    if reads_columns(collate_fn):
-        collate_fn = copy.copy(collate_fn)
-        collate_fn._is_copied_later = True
-    return collate_fn
-
-
-def _stack_numpy(values: list[Any], may_borrow: bool) -> Any:
+def _stack_numpy(values: list[Any]) -> Any:
     """A tensor, or the list itself if the values are ragged or torch has no such type."""
     first = values[0]
     if first.dtype.kind not in "biufc":
@@ -149,9 +138,6 @@ def _stack_numpy(values: list[Any], may_borrow: bool) -> Any:
             stacked = np.array(values)
         except ValueError:
             return values
-        if may_borrow and stacked.size:
-            with suppress(TypeError, ValueError):  # A type or byte order that torch lacks.
-                return torch.from_numpy(stacked)
         return _as_tensor(stacked, stacked.shape, stacked.dtype, values)
     arrays = list(map(np.asarray, values))
     dtypes = {array.dtype for array in arrays}

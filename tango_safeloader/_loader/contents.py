@@ -8,6 +8,7 @@ import functools
 import os
 import random
 import re
+import sys
 import threading
 import types
 from collections import defaultdict
@@ -26,7 +27,7 @@ from tango_safeloader._pickling.libraries import is_library
 from tango_safeloader._pickling.payload import GLOBAL_GENERATORS
 from tango_safeloader._pickling.portable import without_portable
 from tango_safeloader._pickling.project.definitions import cached_result
-from tango_safeloader._util import object_graph
+from tango_safeloader._util import bytecode, object_graph
 from tango_safeloader._util.lru import LRU
 from tango_safeloader._util.object_graph import ATTRIBUTE, Link, Place
 
@@ -59,6 +60,11 @@ class Contents:
     """A hash of the names of the user's classes and functions."""
     has_held_lock: bool = False
     """Whether some thread holds one of its locks now."""
+
+
+def holders_of(dataset: Any, collate_fn: Any) -> dict[str, Any]:
+    """What a loader searches. The keys begin the generators' paths, and so decide their seeds."""
+    return {"dataset": dataset, "collate_fn": collate_fn}
 
 
 def search(holders: Mapping[str, Any]) -> Contents:
@@ -118,9 +124,9 @@ class _Walk:
             return [(_SHORT_CUT, each) for each in inside]
         is_function = cls is types.FunctionType
         members = list(object_graph.members(obj, is_function and not is_library(obj.__module__)))
-        if is_function:
-            members += _in_own_modules(obj.__code__, members)
-        elif cls not in object_graph.CONTAINERS:
+        if is_function and not is_library(obj.__module__):
+            members += _in_own_modules(obj, members)
+        elif not is_function and cls not in object_graph.CONTAINERS:
             members += [(("{0}()", None), result) for result in cached_result(obj)]
             # Sorted, because a worker's copy may have its attributes in another order.
             members.sort(key=lambda member: repr(member[0]))
@@ -142,15 +148,20 @@ def _generators_of_class(cls: type) -> list[tuple[Link, Any]]:
     return [((ATTRIBUTE, name), getattr(cls, name, None)) for name in _generator_names(cls)]
 
 
-def _in_own_modules(code: types.CodeType, members: list[tuple[Link, Any]]) -> list[Any]:
-    """What a function reaches as ``module.name``, in the user's own modules."""
-    modules = [m for _, m in members if type(m) is types.ModuleType and not is_library(m.__name__)]
-    return [
-        ((ATTRIBUTE, f"{module.__name__}.{name}"), vars(module)[name])
-        for module in modules
-        for name in code.co_names
-        if name in vars(module)
-    ]
+def _in_own_modules(function: types.FunctionType, members: list[tuple[Link, Any]]) -> list[Any]:
+    """What a function reaches in the user's own modules: as ``module.name``, or by an import."""
+    code, package = function.__code__, function.__globals__.get("__package__")
+    imported = (sys.modules.get(each.absolute(package)) for each in bytecode.uses(code).imports)
+    names = dict.fromkeys(name for block in bytecode.blocks(code) for name in block.co_names)
+    modules = [*(value for _, value in members), *imported]
+    found, seen = [], set()
+    for module in modules:  # It grows by the modules that these hold.
+        if type(module) is types.ModuleType and not (module in seen or is_library(module.__name__)):
+            seen.add(module)
+            for name in filter(vars(module).__contains__, names):
+                found.append(((ATTRIBUTE, f"{module.__name__}.{name}"), vars(module)[name]))
+                modules.append(vars(module)[name])
+    return found
 
 
 def _inside_long_container(obj: Any) -> list[Any] | None:

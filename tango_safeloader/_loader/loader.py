@@ -3,7 +3,6 @@
 import copy
 import inspect
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -12,18 +11,17 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from tango.integrations.torch import DataCollator, DataLoader
-from torch.utils.data import BatchSampler, IterableDataset
 
 from tango_safeloader._loader import step_defaults
-from tango_safeloader._loader.batches import Batches
 from tango_safeloader._loader.collate import SafeCollator
 from tango_safeloader._loader.components import ClassAlias, build_callable
 from tango_safeloader._loader.epoch import checkpoint
 from tango_safeloader._loader.epoch.epoch import Epoch
 from tango_safeloader._loader.epoch.resumed import ResumedBatches
 from tango_safeloader._loader.options import MAX_WORKERS, read_options
-from tango_safeloader._loader.passes import Passes
-from tango_safeloader._loader.plan import PREFETCH, PassPlan
+from tango_safeloader._loader.plan import PassPlan
+from tango_safeloader._loader.running.batches import Batches
+from tango_safeloader._loader.running.passes import Passes
 from tango_safeloader._loader.samplers.choosing import (
     batch_count,
     choose_sampler,
@@ -35,8 +33,9 @@ from tango_safeloader._loader.samplers.ordered import (
     row_sampler,
 )
 from tango_safeloader._loader.samplers.share import ALONE
+from tango_safeloader._loader.step_options import present_options, take_from_step
 from tango_safeloader._loader.wrappers import has_set_epoch, with_set_epoch
-from tango_safeloader._util.errors import InputError, SafeLoaderWarning
+from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import Raw, located
 from tango_safeloader._util.machine import usable_cpus
 from tango_safeloader._workers.start.context import START_METHODS, SafeContext, read_start_method
@@ -116,7 +115,7 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         with located(f'step "{step.step}"' if step else None):
             options = read_options(given)
             if step is not None:
-                _take_from_step(options, step)
+                take_from_step(options, step)
             self.seed: int | None = options.pop("seed")
             for name in _LATER_OPTIONS:
                 if (value := options.pop(name)) not in (None, getattr(self, name)):
@@ -289,43 +288,12 @@ class SafeDataLoader(DataLoader, Generic[Item]):
             return self
         loader = copy.copy(self)
         del vars(loader)["_DataLoader__initialized"]  # Or torch refuses a new sampler.
-        SafeDataLoader.__init__(loader, **self._present_options())
+        SafeDataLoader.__init__(loader, **present_options(self, self._given, self._context))
         loader._epoch, loader._running.dataset_epoch = self._epoch, self._running.dataset_epoch
         loader._running.twins = copy.copy(self._running.twins)
         if self._loaded:
             loader._take_seeds(self._loaded)
         return loader
-
-    def _present_options(self) -> dict[str, Any]:
-        """The arguments that it was made with, and over them what has been set on it since."""
-        options = dict(self._given or {})
-        options["persistent_workers"] = options["persistent_workers"] or None
-        for name in (
-            "collate_fn",
-            "worker_init_fn",
-            "generator",
-            "in_order",
-            "skip_errors",
-            "shard",
-        ):
-            options[name] = getattr(self, name, True)  # torch has had in_order since 2.6.
-        for name in ("sampler", "batch_sampler"):  # As built, since they may have state by now.
-            options[name] = None if options[name] is None else getattr(self, name)
-        if options["batch_sampler"] is None and self.batch_sampler is not None:
-            options |= _options_of_batching(self.batch_sampler, self.sampler)
-        # What has its default value, and was not given, is for the step to decide.
-        for name in ("num_workers", "pin_memory", "seed", "verify"):
-            value = getattr(self, name)
-            if value or name == "seed" or options.get(name) is not None:
-                options[name] = value
-        changed = {
-            "fast_hdf5": not self.fast_hdf5 or "fast_hdf5" in options,
-            "timeout": self.timeout,
-            "prefetch_factor": self.prefetch_factor not in (None, PREFETCH),
-            "multiprocessing_context": self.multiprocessing_context not in (None, self._context),
-        }
-        options |= {name: getattr(self, name) for name in changed if changed[name]}
-        return options | ({"start_method": None} if changed["multiprocessing_context"] else {})
 
     @cached_property
     def _running(self) -> Passes:
@@ -356,37 +324,6 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         else:
             unused = ("multiprocessing_context", "prefetch_factor", "persistent_workers", "timeout")
             options.update(dict.fromkeys(unused))
-
-
-def _take_from_step(options: dict[str, Any], step: step_defaults.StepDefaults) -> None:
-    defaults = dict(step.worker_options)
-    if options["multiprocessing_context"] is not None:
-        defaults.pop("start_method", None)
-    if not isinstance(options["dataset"], IterableDataset):
-        defaults["num_workers"] = step.num_workers
-        if step.splits_rows and options["sampler"] is options["batch_sampler"] is None:
-            defaults["shard"] = True
-    else:  # Its batches depend on these two, which are in no step's id.
-        defaults.pop("persistent_workers", None)
-    if "num_workers" not in defaults and step.num_workers and options["num_workers"] is None:
-        warnings.warn(
-            f'step "{step.step}": an IterableDataset does not take the step\'s num_workers, since '
-            "its batches depend on the count. Set num_workers on its loader.",
-            SafeLoaderWarning,
-            stacklevel=3,
-        )
-    if options["seed"] is None:
-        defaults["seed"] = step.next_seed()
-    options.update({name: value for name, value in defaults.items() if options[name] is None})
-
-
-def _options_of_batching(batcher: Any, sampler: Any) -> dict[str, Any]:
-    """torch forbids setting a loader's batch size or sampler, so people change its batcher."""
-    if type(batcher) is not BatchSampler:
-        unset = {"batch_size": 1, "shuffle": None, "sampler": None, "drop_last": False}
-        return {"batch_sampler": batcher, **unset}
-    swapped = {} if batcher.sampler is sampler else {"sampler": batcher.sampler, "shuffle": None}
-    return {"batch_size": batcher.batch_size, "drop_last": batcher.drop_last, **swapped}
 
 
 def _with_context(state: dict[str, Any], context: SafeContext) -> dict[str, Any]:

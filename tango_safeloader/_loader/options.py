@@ -94,7 +94,7 @@ def _refuse_conflicts(options: Mapping[str, Any]) -> None:
     if options.get("batch_size", 1) is None and is_set("drop_last"):
         raise InputError("drop_last needs a batch_size.")
     if isinstance(options.get("dataset"), IterableDataset):
-        # torch lists a whole batch's places before it reads the first item.
+        # An endless stream would fill the memory with one batch.
         _at_most(MAX_STREAMED_BATCH, "batch_size", options.get("batch_size") or 1)
         if options.get("skip_errors"):
             raise InputError(

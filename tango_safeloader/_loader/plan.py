@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from tango_safeloader._loader.contents import holders_of
 from tango_safeloader._loader.samplers.share import ALONE, RankShare, share_of_this_rank
 from tango_safeloader._workers.start.context import SafeContext
 
@@ -73,5 +74,4 @@ class PassPlan:
 
     @property
     def holders(self) -> dict[str, Any]:
-        """What is searched for stored generators. The keys begin their paths, so decide seeds."""
-        return {"dataset": self.dataset, "collate_fn": self.collate_fn}
+        return holders_of(self.dataset, self.collate_fn)

@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from tango_safeloader._handles.proxy import is_proxy
 from tango_safeloader._loader.columnar import ColumnarDataset
-from tango_safeloader._pickling.check.checker import class_of
+from tango_safeloader._pickling.check.problems import class_of
 from tango_safeloader._pickling.portable import without_portable
 from tango_safeloader._util import object_graph
 from tango_safeloader._util.errors import printable

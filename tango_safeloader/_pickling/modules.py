@@ -11,7 +11,6 @@ import marshal
 import sys
 import types
 import warnings
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -154,9 +153,10 @@ class Imports:
     """The project modules that the objects use themselves, not just through another's import."""
 
     @classmethod
-    def starting_with(cls, names: Iterable[str] = ()) -> "Imports":
+    def of_included(cls) -> "Imports":
+        """The modules given to ``-i`` and HDF5's filters, which every new process imports."""
         imports = cls(included(), submodules=dict.fromkeys(imported_plugins()))
-        for name in (*imports.included, *imports.submodules, *names):
+        for name in (*imports.included, *imports.submodules):
             imports.add(name)
         return imports
 
@@ -216,6 +216,8 @@ class Imports:
 
 
 class _SentLoader(SourceFileLoader):
+    """Runs the code that the parent sent, and not the file's."""
+
     marshalled: bytes
 
     def get_code(self, fullname: str) -> types.CodeType:

@@ -58,6 +58,8 @@ _ATTACHED = (synchronize.SemLock, connection._ConnectionBase, heap.Arena, Descri
 
 @dataclass
 class Payload:
+    """A pickle, with the large buffers and the attachments that travel beside it."""
+
     head: bytes
     buffers: list[memoryview]
     attachments: list[Any]
@@ -66,6 +68,8 @@ class Payload:
 
 
 class PayloadPickler(Pickler):
+    """Pickles an object for another process, leaving out what travels beside the pickle."""
+
     def __init__(self, file: IO[bytes], overlaps: views.Overlaps | None = None) -> None:
         self.file, self.overlaps = file, overlaps or views.Overlaps(to_process=True)
         self.buffers: list[memoryview] = []
@@ -132,6 +136,8 @@ class PayloadPickler(Pickler):
 
 
 class AttachmentUnpickler(pickle.Unpickler):
+    """Loads a payload's pickle, and puts its buffers and attachments back in."""
+
     def __init__(self, data: Any, buffers: Sequence[Any], attachments: Sequence[Any]) -> None:
         super().__init__(io.BytesIO(data), buffers=buffers)
         self._attachments = attachments
@@ -183,6 +189,8 @@ def starting_a_process() -> Iterator[None]:
 
 
 class _AnyProcess:
+    """Stands for the child that multiprocessing's reducers expect to be starting."""
+
     DupFd = Descriptor
 
     def duplicate_for_child(self, fd: int) -> int:

@@ -17,7 +17,8 @@ from tango_safeloader._handles import kind_table
 from tango_safeloader._handles.proxy import Proxy, is_proxy, proxy_for, reduction
 from tango_safeloader._handles.recipe import Recipe, bound_for_process
 from tango_safeloader._pickling import tensors, views
-from tango_safeloader._pickling.check.checker import Cures, problems_in
+from tango_safeloader._pickling.check.checker import problems_in
+from tango_safeloader._pickling.check.problems import Cures
 from tango_safeloader._pickling.pickler import Pickler, has_process_reducer
 from tango_safeloader._util.errors import UnpicklableError
 
@@ -39,6 +40,8 @@ def without_portable(obj: Any) -> Any:
 
 
 class _Portable(Proxy, CustomDetHash):
+    """An object that any pickler can send, because it pickles itself with ours."""
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return reduction(Recipe("portable.pickled", parts=(_dumps(self.__wrapped__),)))
 
@@ -50,6 +53,8 @@ class _Portable(Proxy, CustomDetHash):
 
 
 class _PortablePickler(Pickler):
+    """Pickles an object into ``stream``, noting the arrays that share memory."""
+
     def __init__(self, obj: Any, overlaps: views.Overlaps) -> None:
         self.stream, self._overlaps = io.BytesIO(), overlaps
         super().__init__(self.stream)

@@ -26,6 +26,8 @@ _errors_to_repeat: dict[str, None] = {}  # An ordered set.
 
 
 class CheckedStep(Step[T]):
+    """A step whose config keys and arguments are checked before any step runs."""
+
     _OPTIONAL_KEYS: ClassVar[Mapping[str, Any]] = {}
     """Config keys, and their types, that the step takes unless its ``run()`` does."""
 

@@ -63,6 +63,8 @@ class Results:
 
 @dataclass
 class ConfigStep:
+    """One step of a config, under its name there."""
+
     name: str
     type: str
     step: Step[Any]
@@ -79,6 +81,8 @@ class ConfigStep:
 
 @dataclass
 class Config:
+    """A config that has been read, with nothing run yet."""
+
     steps: list[ConfigStep]
     packages: list[str]
     results: Results

@@ -92,8 +92,8 @@ class SafeLoaderStep(CheckedStep[T]):
             return
         plan = plan_step(with_defaults(type(self), kwargs), keys)
         methods = {each.start_method for each in plan.loaders + plan.implied if each.num_workers}
-        if plan.ranks > 1:
-            Imports.starting_with()  # Reads the project's files for the ranks, before any edit.
+        if plan.ranks > 1 or methods:
+            Imports.of_included()  # Reads the project's files for a clean start, before any edit.
         if not (plan.sent or methods or (keys.source == DEFAULT and not plan.loaders)):
             return  # The config says that nothing will go to another process.
         for method in filter(None, methods) if plan.ranks == 1 else ():  # Ranks start their own.

@@ -15,9 +15,9 @@ from torch.utils.data import Dataset, IterableDataset
 from tango_safeloader._loader import components
 from tango_safeloader._loader.loader import SafeDataLoader
 from tango_safeloader._loader.options import KEYS, WORKER_OPTIONS, read_options, worker_count
-from tango_safeloader._pickling.check.checker import Report, class_of, report_on
+from tango_safeloader._pickling.check.checker import Report, report_on
 from tango_safeloader._pickling.check.dry_run import DryRun, StockDryRun
-from tango_safeloader._pickling.check.problems import Cures
+from tango_safeloader._pickling.check.problems import Cures, class_of
 from tango_safeloader._steps.arguments import is_lazy_loader, is_pending, leaves, loader_config
 from tango_safeloader._util.errors import InputError, Problem
 from tango_safeloader._util.inputs import located, refuse_unknown
@@ -93,7 +93,8 @@ class StepPlan:
 
     def reports(self) -> dict[str, Report]:
         with_workers = [loader for loader in self.loaders if loader.num_workers]
-        ours = any(loader.start_method for loader in with_workers or self.loaders or self.implied)
+        methods = [loader.start_method for loader in with_workers or self.loaders]
+        ours = any(methods) or not methods
         dry_run = DryRun if ours else StockDryRun
         cures = Cures.LAZY if self.ranks > 1 else Cures.LAZY_OR_FORK  # Ranks are never forked.
         return {path: report_on(dry_run(obj), path, cures) for path, obj in self.objects.items()}

@@ -25,11 +25,5 @@ class LRU(Generic[K, V]):
     def __setitem__(self, key: K, value: V) -> None:
         self._entries[key] = value
         if len(self._entries) > self._bound:
-            with suppress(KeyError):  # Another thread has emptied it.
+            with suppress(KeyError):  # Another thread has taken it.
                 self._entries.popitem(last=False)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def clear(self) -> None:
-        self._entries.clear()

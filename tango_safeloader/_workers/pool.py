@@ -32,7 +32,7 @@ from tango_safeloader._workers.transfer import Codec
 from tango_safeloader._workers.worker import Worker
 
 _GRACE_SECONDS = 3.0  # For all workers together to finish their present tasks and exit.
-_LOOK_EVERY = 0.25  # Seconds of waiting, after which forked workers are looked at for a hang.
+_LOOK_EVERY = 0.25  # Seconds between two looks at forked workers, for a hang.
 
 
 @dataclass
@@ -141,7 +141,7 @@ class WorkerPool:
             state = ParentState(job.objects, start.step)
             parcel = Pickled(SharedPickle({"program": job.program}), state)
             libraries, self._codec = state.libraries, Codec(state.classes)
-        self._selector = Selector()
+        self._selector, self._next_look = Selector(), time.monotonic() + _LOOK_EVERY
         try:
             for worker_id in range(self.size):
                 crew.workers.append(worker := Worker(worker_id, start, parcel, libraries))
@@ -175,8 +175,7 @@ class WorkerPool:
 
     def _read_for(self, seconds: float) -> None:
         """Read the sockets that are ready within that time, and note any failure."""
-        events = self._selector.select(seconds)
-        for key, _ in events:
+        for key, _ in self._selector.select(seconds):
             self._read(key.data)
         if (inheritance := self._crew.inheritance) is None:
             return
@@ -184,7 +183,8 @@ class WorkerPool:
             self._fork_failed(
                 ForkTrouble("A forked DataLoader worker used a connection of the main process's.")
             )
-        elif not events and seconds > 0:
+        elif (now := time.monotonic()) >= self._next_look:
+            self._next_look = now + _LOOK_EVERY
             for worker in self._crew.workers:
                 if self._failure is None and worker.hang_watch.is_hung():
                     self._fork_failed(worker.hang_error())
@@ -200,6 +200,7 @@ class WorkerPool:
         for topic, body in messages or ():
             if topic == Topic.DATA:
                 worker.results.append(body)
+                worker.hang_watch.note_progress()
             elif topic == Topic.FAILURE:
                 self._failure = self._failure or pickle.loads(body)
             else:

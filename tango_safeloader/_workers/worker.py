@@ -50,7 +50,7 @@ class Worker:
         """Those that have arrived, and are not decoded yet."""
         ours, theirs = socket.socketpair()
         self.messages, self.batch_buffer = MessageSocket(ours), BatchBuffer()
-        handled = lifetime.handled_signals()
+        handled = lifetime.handled_signals(start.is_forked)
         loop = WorkerLoop(worker_id, start, parcel, theirs, self.batch_buffer, handled)
         self._process: BaseProcess
         with theirs, _children_allowed():

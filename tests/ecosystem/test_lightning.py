@@ -59,5 +59,6 @@ def test_a_step_checkpoint_resumes_at_the_next_batch(result, batches_done):
     assert runs[f"step={batches_done}"] == runs["unbroken"][4 * batches_done :]
 
 
-def test_an_epoch_checkpoint_resumes_with_a_whole_epoch(result):
-    assert sorted(result("resume")["epoch=0"]) == ROWS
+def test_an_epoch_checkpoint_resumes_with_the_next_epochs_order(result):
+    runs = result("resume")
+    assert runs["epoch=0"] == runs["unbroken"][32:] != runs["unbroken"][:32]

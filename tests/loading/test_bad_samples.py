@@ -340,3 +340,12 @@ def test_the_main_process_reads_no_sample_that_could_write_to_a_map(tmp_path, wr
     with pytest.warns(SafeLoaderWarning, match="rows.npy"), pytest.raises(ZeroDivisionError):
         list(loader)
     assert not np.load(path).any()
+
+
+def test_verify_writes_no_more_to_a_map_than_the_forked_worker_does(tmp_path):
+    np.save(path := tmp_path / "rows.npy", np.zeros(2))
+    rows = np.load(path, mmap_mode="r+")
+    dataset = toy.Calls(lambda index: np.add.at(rows, index, 1) or index, 2)
+    with pytest.warns(SafeLoaderWarning, match="rows.npy"):
+        list(SafeDataLoader(dataset, num_workers=1, verify=True))
+    assert np.load(path).tolist() == ([1, 1] if sys.platform == "linux" else [0, 0])

@@ -196,7 +196,7 @@ def test_a_large_payload_is_warned_of_and_not_copied():
     finally:
         tracemalloc.stop()
     assert report.ok
-    assert "dataset.inner.array (1,074 MB), dataset.strided (268 MB)" in report.warnings[0].reason
+    assert "1,342 MB goes to clean workers" in report.warnings[0].reason
     assert peak < 20e6
 
 
@@ -353,4 +353,4 @@ def test_many_records_are_left_to_the_pickler(rows_file):
         report = report_on(dry_run, "dataset")
     assert len(dry_run.places) < 1000
     assert [problem.path for problem in report.problems] == ["dataset.inner.deeper.bad"]
-    assert re.search(r"dataset\.records \(12\d MB\)", report.warnings[0].reason)
+    assert re.search(r"^12\d MB goes to", report.warnings[0].reason)

@@ -18,7 +18,8 @@ from harness import CLEAN
 from torch.utils.data import ConcatDataset, Subset
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader, UnpicklableError, check, lazy, portable
-from tango_safeloader._pickling.check.checker import Cures, problems_in
+from tango_safeloader._pickling.check.checker import problems_in
+from tango_safeloader._pickling.check.problems import Cures
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="the messages offer fork"),

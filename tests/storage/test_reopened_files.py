@@ -20,6 +20,7 @@ from tests.storage import test_unchanged_h5py as unchanged
 from tests.storage.random_files import outcome
 from tests.storage.test_unchanged_h5py import (
     ROWS,
+    note_files_left_open,  # noqa: F401
     open_in_hdf5,
     replace,
     rewrite,

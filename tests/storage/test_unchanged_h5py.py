@@ -90,7 +90,16 @@ def outcomes(*questions):
 
 
 def open_in_hdf5():
-    return h5py.h5f.get_obj_count(h5py.h5f.OBJ_ALL, h5py.h5f.OBJ_FILE)
+    """The files that HDF5 has open, but for those that earlier tests left to this process."""
+    return len({file.id for file in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)} - LEFT_OPEN)
+
+
+LEFT_OPEN = set()
+
+
+@pytest.fixture(autouse=True)
+def note_files_left_open():
+    LEFT_OPEN.update(file.id for file in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE))
 
 
 def names(path):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -21,7 +22,9 @@ import toy
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tango_safeloader import SafeDataLoader, UnpicklableError, lazy
+from tango_safeloader._loader.contents import search
 from tango_safeloader._util.errors import SampleError, WorkerError
+from tango_safeloader._util.lru import LRU
 from tango_safeloader._workers.start import choice
 from tango_safeloader._workers.start.fork import hangs
 
@@ -34,9 +37,8 @@ PARENT = os.getpid()
 
 
 @pytest.fixture(autouse=True)
-def forget_failed_forks():
-    yield
-    choice._given_up.clear()
+def forget_failed_forks(monkeypatch):
+    monkeypatch.setattr(choice, "_given_up", LRU(100))
 
 
 def is_fork():
@@ -137,6 +139,29 @@ def test_a_fork_that_dies_or_says_so_is_replaced(caplog, trouble):
 )
 def test_a_slow_item_is_no_hang(wait):
     assert rows(toy.Calls(lambda _: [wait(), is_fork()][1], 1)) == [True]
+
+
+@pytest.mark.slow
+def test_items_that_each_wait_a_little_add_up_to_no_hang(monkeypatch):
+    monkeypatch.setattr(hangs, "_PATIENCE_WITH_TIMEOUT", 1.5)
+    assert all(rows(toy.Calls(lambda _: threading.Event().wait(0.2) or is_fork(), 30)))
+
+
+def test_a_store_is_found_wherever_the_code_names_it(tmp_path, monkeypatch):
+    settings = types.ModuleType("own_settings")
+    monkeypatch.setitem(sys.modules, "own_settings", settings)
+
+    def in_a_comprehension():
+        return [settings.DB for _ in "a"]
+
+    def by_import():
+        from own_settings import DB
+
+        return DB
+
+    with closing(sqlite3.connect(tmp_path / "index.db")) as settings.DB:
+        for function in (in_a_comprehension, by_import):
+            assert "own_settings.DB is an open sqlite3" in search({"code": function}).fork_hazard
 
 
 def test_an_ordinary_error_or_a_kill_is_no_reason_to_start_again(caplog):

@@ -27,6 +27,8 @@ Select = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Selector:
+    """Reads the rows of all fields of one source with one call for each."""
+
     def __init__(self, sources: Sources) -> None:
         self._sources, self._length = sources, int(sources.lengths[0])
         self._row_bytes = sum(layout.row_bytes for layout in sources.layouts[0])

@@ -49,6 +49,8 @@ class Column:
 
 
 class OriginColumn(Column):
+    """Where each sample came from: its file, group or row."""
+
     def finish(self, batch: Batch, column: Any) -> Any:
         if self.field.origin == "row":
             return batch.rows.copy()
@@ -60,6 +62,8 @@ class OriginColumn(Column):
 
 
 class AttributeColumn(Column):
+    """An HDF5 attribute of each sample's source."""
+
     def finish(self, batch: Batch, column: Any) -> Any:
         values = self._details(batch)
         kinds = set(map(type, values))
@@ -72,6 +76,8 @@ class AttributeColumn(Column):
 
 
 class DatasetColumn(Column):
+    """The values that each sample has in an HDF5 dataset."""
+
     def __init__(
         self, sources: Sources, key: str, window: int | None, crop: tuple[int, ...]
     ) -> None:

@@ -17,6 +17,8 @@ _OWN_KEYS = ("transform", "crop", "stride")
 
 @dataclass(frozen=True)
 class Split:
+    """Where one split's samples come from, as a config gives it."""
+
     path: Any
     group: str = ""
     """The group to which the names of the fields, or those in ``groups``, are relative."""

@@ -107,6 +107,8 @@ def _forward_property(name: str) -> methods.Method:
 
 
 class _HDF5Proxy(Proxy):
+    """An h5py object that is reopened read-only."""
+
     __slots__ = ()
     _proxy_writers = frozenset(
         """__setitem__ __delitem__ create_dataset create_dataset_like create_group move resize
@@ -129,6 +131,8 @@ class _HDF5Proxy(Proxy):
 
 
 class AttributesProxy(_HDF5Proxy):
+    """The ``attrs`` of a group or dataset, answered from the catalog where possible."""
+
     __slots__ = ()
     __getitem__ = methods.get_attribute(_forward("__getitem__"))
     __contains__ = methods.has_attribute(_forward("__contains__"))
@@ -139,11 +143,15 @@ class AttributesProxy(_HDF5Proxy):
 
 
 class ObjectProxy(_HDF5Proxy):
+    """An h5py object that has attributes."""
+
     __slots__ = ()
     attrs = property(methods.attributes(lambda self: _member(self, None, h5py.AttributeManager)))
 
 
 class DatasetProxy(ObjectProxy):
+    """An ``h5py.Dataset``, read by the fast path where possible."""
+
     __slots__ = ()
     __getitem__ = methods.get_values(_forward("__getitem__"))
     __array__ = methods.as_array(_forward("__array__"))

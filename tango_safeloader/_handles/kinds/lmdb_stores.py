@@ -26,6 +26,8 @@ _environments: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictio
 
 
 class _EnvironmentProxy(Proxy):
+    """An LMDB environment that refuses write transactions."""
+
     __slots__ = ()
 
     def begin(

@@ -27,6 +27,8 @@ _snapshot_names = itertools.count()
 
 
 class _FileProxy(Proxy):
+    """A PyTables file that is reopened read-only."""
+
     __slots__ = ()
     _proxy_writers = frozenset(
         [f"create_{name}" for name in _CREATORS.split()]
@@ -43,6 +45,8 @@ class _FileProxy(Proxy):
 
 
 class _StoreProxy(Proxy):
+    """A pandas ``HDFStore`` that is reopened read-only."""
+
     __slots__ = ()
     _proxy_writers = frozenset(
         ["__setitem__", "__delitem__", "put", "append", "append_to_multiple", "remove"]

@@ -112,10 +112,14 @@ def _pool_state(pool: Any) -> tuple[Any, ...]:
 
 # What keeps a weak reference's target alive here may not travel, so each copy holds its target.
 class _HeldReference(weakref.ref):  # type: ignore[type-arg]
+    """A weak reference that keeps its target alive, as nothing else in a worker would."""
+
     target: Any
 
 
 class _HeldMethod(weakref.WeakMethod):  # type: ignore[type-arg]
+    """A weak reference to a method that keeps its object alive."""
+
     target: Any
 
 

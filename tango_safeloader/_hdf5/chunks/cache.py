@@ -33,6 +33,8 @@ _MIN_BYTES = 4096
 
 
 class ChunkCache:
+    """Decoded chunks, kept within a fixed part of an arena."""
+
     def __init__(self, arena: arenas.Arena, offset: int, size: int) -> None:
         self.arena, self.size, self.shared = arena, size, arena.shared
         self._offset, self._table = offset, offset + _BUCKET.size

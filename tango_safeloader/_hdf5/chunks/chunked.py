@@ -29,6 +29,8 @@ _MAX_WHOLE_BYTES = 256 << 10
 
 
 class Blocks(NamedTuple):
+    """The pieces in which a dataset's decoded chunks are cached."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     nbytes: int
@@ -37,6 +39,8 @@ class Blocks(NamedTuple):
 
 
 class ChunkedArray:
+    """Reads selections from a chunked dataset, through the cache."""
+
     def __init__(self, name: str, layout: ArrayLayout, mapped: MappedFile) -> None:
         self.name, self.layout, self.shape, self.dtype = name, layout, layout.shape, layout.dtype
         self.chunks = layout.chunks

@@ -30,6 +30,8 @@ class ChunkSource(Protocol):
 
 
 class _Grid(NamedTuple):
+    """How a dataset is tiled by its chunks."""
+
     counts: tuple[int, ...]
     strides: tuple[int, ...]
     shape: tuple[int, ...]

@@ -18,6 +18,8 @@ _MAX_MEMBERS = 256  # Each open HDF5 dataset holds a chunk cache.
 
 
 class Holder(Protocol):
+    """Anything that keeps a file open."""
+
     def release(self) -> None:
         """Let go of the file, which may be opened again later."""
 
@@ -27,6 +29,8 @@ Entry = weakref.WeakSet[Holder]
 
 
 class BoundedHolders:
+    """Keeps a bounded number of files open, by releasing the holders of the others."""
+
     def __init__(self, bound: Callable[[], int]) -> None:
         self._bound = bound
         self._entries: weakref.WeakValueDictionary[Hashable, Entry] = weakref.WeakValueDictionary()

@@ -9,7 +9,7 @@ import torch
 from tango_safeloader._handles.proxy import is_proxy
 from tango_safeloader._loader.contents import search
 from tango_safeloader._loader.seeds.seeding import Streams
-from tango_safeloader._pickling.check.checker import class_of
+from tango_safeloader._pickling.check.problems import class_of
 
 _MOST_INDICES = 1 << 22  # A longer list or array would be too costly to copy for each epoch.
 _CONTAINERS = (list, tuple, dict)

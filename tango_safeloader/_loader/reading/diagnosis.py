@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from tango_safeloader._loader.columnar import columnar_source
-from tango_safeloader._loader.contents import search
+from tango_safeloader._loader.contents import holders_of, search
 from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.reading.comparison import Summary, differences, summarize
 from tango_safeloader._loader.reading.failures import Failure, PackedError
@@ -101,7 +101,7 @@ class Diagnosis:
     def _compare(self, task: Task, outcome: Outcome) -> list[Difference] | str:
         """The differences, or the end of a sentence that says why they cannot be found."""
         fetcher, theirs, states = self._fetcher, outcome.reading or {}, outcome.generator_states
-        if not self._start.is_forked and self._writable_map:
+        if self._writable_map:
             return f"it could write to {self._writable_map}. Open it read-only."
         compare = partial(_lasting_differences, fetcher, task, states, theirs)
         if self._start.can_fork or self._start.is_forked:
@@ -145,7 +145,7 @@ def _checking_fetcher(
     batched: bool, skips: bool, twins: dict[str, str], dataset: Any, collate_fn: Any
 ) -> Fetcher:
     """One that can be given a worker's generators, to read a batch as that worker did."""
-    streams = Streams(search({"dataset": dataset, "collate_fn": collate_fn}).generators, twins)
+    streams = Streams(search(holders_of(dataset, collate_fn)).generators, twins)
     return Fetcher(dataset, collate_fn, batched, columnar_source(dataset), streams, skips)
 
 

@@ -12,9 +12,9 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from tango_safeloader._loader import datapipes
-from tango_safeloader._loader.collate import for_worker, reads_columns
+from tango_safeloader._loader.collate import reads_columns
 from tango_safeloader._loader.columnar import columnar_source
-from tango_safeloader._loader.contents import Contents, search
+from tango_safeloader._loader.contents import Contents, holders_of, search
 from tango_safeloader._loader.reading.comparison import summarize
 from tango_safeloader._loader.reading.failures import Failure, PackedError, chain_of
 from tango_safeloader._loader.reading.fetcher import Fetcher
@@ -83,6 +83,8 @@ class LoaderService:
 
     def begin(self, opening: Opening) -> None:
         self._failure, doing = None, "worker_init_fn"
+        is_new_and_clean = self._start.has_fallen_back and not self._is_set_up
+        self._verifies_next = self._program.verifies or is_new_and_clean
         try:
             datapipes.seed(self._dataset, opening.datapipe_seed)
             if not self._is_set_up:
@@ -94,7 +96,6 @@ class LoaderService:
                 self._reader = StreamReader(self._dataset, self._collate_fn, opening.stream)
         except Exception as error:
             self._failure = self._packed(Failure(f"{doing} failed.", [], error))
-        self._verifies_next = self._program.verifies or self._start.has_fallen_back
 
     def answer(self, message: tuple[Any, ...]) -> Any:
         if self._failure:
@@ -145,13 +146,12 @@ class LoaderService:
         streams = None
         if program.seeds_batches:
             streams = Streams.for_batches(*self._generators()).keep_for_good()
-        collate_fn = for_worker(collate_fn)
         return Fetcher(dataset, collate_fn, program.batched, source, streams, program.skips)
 
     def _generators(self) -> tuple[Contents, dict[str, str]]:
         """What holds the stored generators, and their names."""
         if self._contents is None:
-            self._contents = search({"dataset": self._dataset, "collate_fn": self._collate_fn})
+            self._contents = search(holders_of(self._dataset, self._collate_fn))
         self._program.twins = name_twins(self._contents.generators, self._program.twins or {})
         return self._contents, self._program.twins
 

@@ -74,7 +74,7 @@ class StreamReader:
                 if self._read > wanted:
                     return batch
         except StopIteration:  # torch lets a collator end a stream.
-            pass
+            self._exhausted = True
         except Exception as error:
             event = f"The IterableDataset or collate_fn failed in its batch {wanted}."
             return Outcome(fatal=Failure(event, [], error))

@@ -182,9 +182,6 @@ class PrivateStream:
         self._streams, self._start = Streams({}), start
         self._states: list[Any] | None = None
 
-    def export(self) -> dict[str, Any]:
-        return self.call(self._streams.export)
-
     def call(self, function: Any, *args: Any) -> Any:
         return self._streams.call_and_restore(self._resume, function, args)
 

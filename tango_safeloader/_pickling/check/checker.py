@@ -1,16 +1,14 @@
 """``check()``: everything that would stop an object from reaching a worker, by name."""
 
-import collections
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from tango_safeloader._handles import kind_table
 from tango_safeloader._handles.proxy import location
-from tango_safeloader._pickling.check.dry_run import SAMPLE, DryRun, StockDryRun, first_elements
-from tango_safeloader._pickling.check.problems import Cures as Cures
-from tango_safeloader._pickling.check.problems import class_of as class_of
+from tango_safeloader._pickling.check.dry_run import DryRun, StockDryRun
 from tango_safeloader._pickling.check.problems import (
+    Cures,
     path_of,
     problems_at,
     type_name,
@@ -82,7 +80,9 @@ def report_on(dry_run: DryRun, name: str, cures: Cures = Cures.LAZY_OR_FORK) -> 
     cures = min(cures, Cures.LAZY) if isinstance(dry_run, StockDryRun) else cures
     report = Report(name, list(_problems(dry_run, name, cures)), list(_fork_hazards(dry_run, name)))
     if size >= _LARGE_PAYLOAD:
-        report.warnings.append(_size_warning(dry_run, name, size))
+        reason = f"{size / 1e6:,.0f} MB goes to clean workers and ranks each time they start."
+        fix = "Keep large data in a file or np.memmap. They share arrays, but copy other objects."
+        report.warnings.append(Problem(name, type_name(dry_run.root), reason, fix))
     for place in _handles(dry_run):
         where = location(dry_run.recipes[id(place.obj)])
         report.handles.append(Handle(path_of(visible(place), name), type_name(place.obj), where))
@@ -145,53 +145,3 @@ def _problems(dry_run: DryRun, name: str, cures: Cures) -> Iterator[Problem]:
             "It is nested too deep to pickle, or its objects refer to one another in a long chain.",
             with_fork("Store a flat list, and refer to its elements by index.", cures),
         )
-
-
-def _size_warning(dry_run: DryRun, name: str, total: int) -> Problem:
-    parts = [(path, size) for path, size in _largest_parts(dry_run, name) if size >= total / 100]
-    listed = ", ".join(f"{path} ({size / 1e6:,.0f} MB)" for path, size in parts)
-    return Problem(
-        name,
-        type_name(dry_run.root),
-        f"{total / 1e6:,.0f} MB goes to clean workers and ranks each time they start"
-        + (f", most of it in {listed}." if listed else "."),
-        "Keep large data in a file or np.memmap. Workers share arrays, but copy other objects.",
-    )
-
-
-def _largest_parts(dry_run: DryRun, name: str) -> list[tuple[str, int]]:
-    """The paths and bytes of the three largest parts, each narrowed to what takes up its room."""
-    sizes: collections.Counter[int] = collections.Counter()
-    largest_child: dict[int, Place] = {}
-    for place in reversed(dry_run.places):  # Children come after their parents.
-        if type(place.obj) in object_graph.CONTAINERS and len(place.obj) > SAMPLE:
-            sizes[id(place)] = max(sizes[id(place)], _estimated_size(place.obj))
-        else:
-            sizes[id(place)] += dry_run.sizes.get(id(place.obj)) or _size_of_text(place.obj)
-        if (parent := place.parent) is not None:
-            sizes[id(parent)] += sizes[id(place)]
-            if sizes[id(place)] >= sizes[id(largest_child.get(id(parent), place))]:
-                largest_child[id(parent)] = place
-
-    def narrowed(place: Place) -> Place:
-        child = largest_child.get(id(place))
-        if child is None or child.steps[0][0] not in (object_graph.ATTRIBUTE, object_graph.ITEM):
-            return place
-        return narrowed(child) if sizes[id(child)] > 0.9 * sizes[id(place)] else place
-
-    top = [narrowed(place) for place in dry_run.places if place.depth == 1]
-    parts = collections.Counter({path_of(visible(at), name): sizes[id(at)] for at in top})
-    for (template, key), value in object_graph.members(dry_run.root):
-        if type(value) in (str, bytes):  # The walk makes no place for these.
-            parts[template.format(name, key)] = len(value)
-    return parts.most_common(3)
-
-
-def _estimated_size(container: Any) -> int:
-    """The walk has seen only the start of a long container, so that stands for all of it."""
-    first = DryRun(first_elements(container, SAMPLE))
-    return first.pickle_and_load() * len(container) // SAMPLE
-
-
-def _size_of_text(obj: Any) -> int:
-    return sum(len(v) for _, v in object_graph.members(obj) if type(v) in (str, bytes, bytearray))

@@ -38,7 +38,7 @@ from tango_safeloader._util import object_graph
 from tango_safeloader._util.errors import Refusal
 from tango_safeloader._util.object_graph import Link, Place
 
-SAMPLE = 256
+_SAMPLE = 256
 """How many elements of a container the walk looks at."""
 
 _TRUSTED_AFTER = 64  # Once this many instances of a class have pickled, the rest go unguarded.
@@ -210,7 +210,7 @@ class DryRun(PayloadPickler):
         return function, args, state, items and list(items), pairs and list(pairs), setter
 
     def _children(
-        self, obj: Any, sample: int | None = SAMPLE
+        self, obj: Any, sample: int | None = _SAMPLE
     ) -> Iterator[tuple[tuple[Link, ...], Any]]:
         if type(obj) in object_graph.CONTAINERS:
             yield from (((step,), child) for step, child in _members(obj, sample))
@@ -252,7 +252,7 @@ class StockDryRun(DryRun):
         return super().reduce_recipe(obj, recipe)
 
 
-def first_elements(container: Any, count: int) -> Any:
+def _first_elements(container: Any, count: int) -> Any:
     if type(container) is dict:
         return dict(itertools.islice(container.items(), count))
     return list(itertools.islice(container, count))
@@ -263,14 +263,14 @@ def _members(container: Any, sample: int | None) -> Iterator[tuple[Link, Any]]:
         return object_graph.members(container)
     if type(container) in (set, frozenset):  # A smaller set would have another order.
         return itertools.islice(object_graph.members(container), sample)
-    return object_graph.members(first_elements(container, sample))
+    return object_graph.members(_first_elements(container, sample))
 
 
 def _refuse_unless_plain(obj: Any) -> None:
     try:
         pickle.dumps(obj)
     except Exception:
-        fix = 'Give the loader type: "safeloader", or use a SafeLoaderStep.'
+        fix = "Leave out the loader's multiprocessing_context."
         raise Refusal("A stock loader cannot send this.", fix) from None
 
 

@@ -280,7 +280,7 @@ class Reach:
 
 def imports_for(objects: Iterable[Any]) -> modules.Imports:
     """A first guess at what a child will import for these objects, from their classes alone."""
-    reach = Reach(modules.Imports.starting_with())
+    reach = Reach(modules.Imports.of_included())
     for obj in objects:
         reach.add(obj) if is_definition(obj) else reach.add_instance_of(type(obj))
         if type(obj).__module__ == "__main__":  # Only the pickler would show these methods.

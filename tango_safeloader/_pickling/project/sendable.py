@@ -28,7 +28,6 @@ from tango_safeloader._pickling.project.definitions import (
 )
 from tango_safeloader._util import object_graph
 from tango_safeloader._util.errors import UnpicklableError
-from tango_safeloader._util.lru import LRU
 
 _LOADED_UP_TO = 1 << 18  # Bytes. The trial load goes object by object, which takes long.
 _MAX_PARTS, _MAX_DEPTH = 1000, 3
@@ -37,34 +36,12 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, 
 _QUEUES = (queue.Queue, queue.SimpleQueue)
 _BETWEEN_PROCESSES = (sharedctypes.SynchronizedBase, queues.Queue, synchronize.Event)
 
-_verdicts: LRU[Any, tuple[int, type, set[str]]] = LRU(10_000)
-"""By variable: the id and class of a value that could be sent, and the modules that it needs."""
 
-_libraries: LRU[Any, tuple[int, str | None]] = LRU(10_000)
-"""By variable: the id of its value, and the library that it was imported from, if any."""
-
-
-def modules_needed(value: Any, key: Any) -> set[str] | None:
+def modules_needed(value: Any) -> set[str] | None:
     """The project modules whose globals the value's code uses; ``None`` if it cannot be sent."""
     cls = type(value)
-    if cls in object_graph.ATOMS or cls is types.CodeType:
-        return set()
-    if (known := _verdicts.get(key)) and known[:2] == (id(value), cls):
-        return known[2]
-    needed = (
-        set() if cls in object_graph.CONTAINERS and object_graph.is_flat(value) else _try(value)
-    )
-    if needed is not None:
-        _verdicts[key] = id(value), cls, needed
-    return needed
-
-
-def forget() -> bool:
-    """Have every value tried again. Returns whether any was remembered."""
-    remembered = bool(_verdicts)
-    _verdicts.clear()
-    _libraries.clear()
-    return remembered
+    is_flat = cls in object_graph.CONTAINERS and object_graph.is_flat(value)
+    return set() if is_flat or cls in object_graph.ATOMS or cls is types.CodeType else _try(value)
 
 
 class _Trial(payload.PayloadPickler):
@@ -83,7 +60,7 @@ class _Trial(payload.PayloadPickler):
 
 
 class _TrialLoad(_Trial, DryRun):
-    pass
+    """Also loads the value, in this process."""
 
 
 def _try(value: Any) -> set[str] | None:
@@ -110,7 +87,7 @@ def is_for_forks_only(value: Any) -> bool:
     return issubclass(type(value), _BETWEEN_PROCESSES)
 
 
-def library_with(name: str, value: Any, key: Any) -> str | None:
+def library_with(name: str, value: Any) -> str | None:
     """The library that ``from library import name`` took the value from, as with ``os.environ``.
 
     The library's own code would not see a copy, so the worker uses the library's object too.
@@ -120,11 +97,8 @@ def library_with(name: str, value: Any, key: Any) -> str | None:
     inner = undecorated(value)
     if is_definition(inner) and not is_library(inner.__module__):
         return None
-    if (known := _libraries.get(key)) is None or known[0] != id(value):
-        holders = (m for m in list(sys.modules) if namespace(m).get(name) is value)
-        library = next((m for m in holders if m != "builtins" and is_library(m)), None)
-        known = _libraries[key] = id(value), library
-    return known[1]
+    holders = (m for m in list(sys.modules) if namespace(m).get(name) is value)
+    return next((m for m in holders if m != "builtins" and is_library(m)), None)
 
 
 def markers_of(cls: type) -> dict[int, tuple[str, str]]:
@@ -205,18 +179,18 @@ class Parts:
         return type(own).__name__ == self.type_name
 
 
-def parts_of(value: Any, key: Any, can_send: Callable[[Any, Any], bool], depth: int = 0) -> Parts:
+def parts_of(value: Any, can_send: Callable[[Any], bool], depth: int = 0) -> Parts:
     parts, entries = Parts(type(value).__name__), _entries(value)
     if entries is None or len(entries) > _MAX_PARTS or depth == _MAX_DEPTH:
         return parts
-    if not can_send(list(entries), object()):
+    if not can_send(list(entries)):
         return parts
     parts.sent = {}
     for name, entry in list(entries.items()):
-        if can_send(entry, (key, name)):
+        if can_send(entry):
             parts.sent[name] = entry
         else:
-            parts.kept[name] = parts_of(entry, (key, name), can_send, depth + 1)
+            parts.kept[name] = parts_of(entry, can_send, depth + 1)
     return parts
 
 

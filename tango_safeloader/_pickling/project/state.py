@@ -31,16 +31,6 @@ from tango_safeloader._util.errors import SafeLoaderWarning
 logger = logging.getLogger("tango_safeloader")
 
 
-def dump(obj: Any) -> "StatePickler":
-    try:
-        return payload.pickled(obj, StatePickler)
-    except Exception:
-        if not sendable.forget():
-            raise
-    # A variable that could be pickled in the last epoch may hold something else by now.
-    return payload.pickled(obj, StatePickler)
-
-
 class _Call:
     """Pickles as the result of a call."""
 
@@ -53,8 +43,10 @@ class _Remaining:
 
 
 class StatePickler(payload.PayloadPickler):
+    """Shows each class and function that it meets to the search, and adds what that finds."""
+
     def __init__(self, file: IO[bytes], overlaps: views.Overlaps | None = None) -> None:
-        self.reach = Reach(modules.Imports.starting_with())
+        self.reach = Reach(modules.Imports.of_included())
         self._met: set[type] = set()
         self._datasets: set[type] = set()
         """Classes of datasets whose ``__init__`` is left out of the search."""
@@ -129,7 +121,7 @@ class StatePickler(payload.PayloadPickler):
             return reduced
         module = home(obj)
         is_users = module or obj.__globals__ is namespace("__main__")
-        if reduced is NotImplemented and is_users and self._can_send(obj, id(obj)):
+        if reduced is NotImplemented and is_users and self._can_send(obj):
             # functools.wraps gave it another function's name, perhaps after the import.
             reduced = by_value(sys.modules[obj.__module__], super().reduce_definition, obj)
         if reduced is NotImplemented or not self.reach.shares_globals(obj):
@@ -161,20 +153,19 @@ class StatePickler(payload.PayloadPickler):
 
     def _assignment(self, variable: Variable) -> _Call:
         owner, name, value = variable
-        key = (owner if type(owner) is str else id(owner), name)
         owner = owner if type(owner) is str else _address(owner)
         if name is None:
             return _Call(rebuilding.keep_only, owner, value)
         if name == CACHED_RESULT:
-            if self._can_send(value, key):
+            if self._can_send(value):
                 return _Call(rebuilding.fill_cache, owner, value)
             return _Call(tuple)
         if module := modules.name_of(value):
             if not modules.unimportable(module):
                 return _Call(rebuilding.assign, owner, name, _Call(importlib.import_module, module))
-        elif library := sendable.library_with(name, value, key):
+        elif library := sendable.library_with(name, value):
             return _Call(rebuilding.assign_from_library, owner, name, library)
-        if self._can_send(value, key):
+        if self._can_send(value):
             assign = rebuilding.assign_if_lacking if sendable.is_idle(value) else rebuilding.assign
             return _Call(assign, owner, name, value)
         if sendable.is_for_forks_only(value):
@@ -185,10 +176,10 @@ class StatePickler(payload.PayloadPickler):
             )
             warnings.warn(message, SafeLoaderWarning, stacklevel=1)
         logger.debug("%s of %s cannot be pickled, so workers keep their own", name, variable.owner)
-        return _Call(rebuilding.update, owner, name, sendable.parts_of(value, key, self._can_send))
+        return _Call(rebuilding.update, owner, name, sendable.parts_of(value, self._can_send))
 
-    def _can_send(self, value: Any, key: Any) -> bool:
-        needed = sendable.modules_needed(value, key)
+    def _can_send(self, value: Any) -> bool:
+        needed = sendable.modules_needed(value)
         if needed is None:
             self.reach.add_inside(value)
         for module in needed or ():

@@ -35,6 +35,8 @@ def counted_batches(loader: Any) -> Iterator[tuple[Any, int]]:
 
 @dataclass
 class _Counting:
+    """A collator that also gives the number of samples in the batch."""
+
     collate_fn: Callable[[Any], Any]
 
     def __call__(self, items: Any) -> tuple[Any, int]:

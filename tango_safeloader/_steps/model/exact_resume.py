@@ -31,6 +31,8 @@ _by_loader: "weakref.WeakValueDictionary[int, ExactResume]" = weakref.WeakValueD
 
 
 class _Place(NamedTuple):
+    """How far training has got in its data."""
+
     epoch: int
     loader_state: dict[str, Any]
 

@@ -42,10 +42,11 @@ def _exit_after_parent() -> None:
     os._exit(1)
 
 
-def handled_signals() -> list[int]:
+def handled_signals(is_forked: bool) -> list[int]:
     """In the parent: the signals that it survives, of those that a whole job is sent."""
     numbers = [getattr(signal, name) for name in _SENT_TO_JOBS if hasattr(signal, name)]
-    if "numba" in sys.modules:  # In a fork it raises SIGTERM, and if it survives, gives garbage.
+    # In a fork, numba raises SIGTERM, and gives garbage if the process survives that.
+    if is_forked and "numba" in sys.modules:
         numbers.remove(signal.SIGTERM)
     return [number for number in numbers if signal.getsignal(number) != signal.SIG_DFL]
 

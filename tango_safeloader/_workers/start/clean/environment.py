@@ -7,7 +7,6 @@ import functools
 import locale
 import logging
 import os
-import re
 import socket
 import sys
 import tempfile
@@ -101,10 +100,6 @@ def _umask(_: Any) -> int:
     return mask
 
 
-def _time_zone(_: Any) -> tuple[Any, ...]:
-    return time.tzname, time.timezone, time.altzone, *map(time.localtime, (0, 10**9, 2 * 10**9))
-
-
 def _limits(_: Any) -> dict[int, tuple[int, int]]:
     kinds = [kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_")]
     return {kind: resource.getrlimit(kind) for kind in kinds}
@@ -159,15 +154,10 @@ def _name(cls: type) -> tuple[str, str]:
 
 def _filters(_: Any) -> list[tuple[Any, ...]]:
     return [
-        (action, _text(text), _name(category), _text(where), line)
+        (action, text, _name(category), where, line)
         for action, text, categories, where, line in list(warnings.filters)
         for category in (categories if isinstance(categories, tuple) else [categories])
     ]
-
-
-def _text(pattern: Any) -> Any:
-    """A compiled pattern would be compiled again on loading, though it is seldom new."""
-    return (pattern.pattern, pattern.flags) if isinstance(pattern, re.Pattern) else pattern
 
 
 def _set_filters(_: Any, filters: list[tuple[Any, ...]]) -> None:
@@ -175,14 +165,9 @@ def _set_filters(_: Any, filters: list[tuple[Any, ...]]) -> None:
         found = namespace(module).get(name)
         return found or _ByName(name, (Warning,), {"__module__": module})
 
-    def pattern(text: Any) -> Any:
-        return known.get(text) or (re.compile(*text) if type(text) is tuple else text)
-
-    known = {_text(part): part for entry in warnings.filters for part in entry[1::2]}
     warnings.resetwarnings()
     warnings.filters[:] = [  # type: ignore[index]
-        (action, pattern(text), category(*name), pattern(where), line)
-        for action, text, name, where, line in filters
+        (action, text, category(*name), where, line) for action, text, name, where, line in filters
     ]
 
 
@@ -193,7 +178,7 @@ _PROCESS = (
     Setting("os", lambda _: os.sched_getaffinity(0), lambda _, cpus: os.sched_setaffinity(0, cpus)),
     Setting("resource", _limits, _set_limits),
     # TZ came with the environment, but takes effect only at this call.
-    Setting("time", _time_zone, lambda *_: time.tzset()),
+    Setting("time", lambda _: None, lambda *_: getattr(time, "tzset", tuple)(), compared=False),
     Setting("sys", lambda _: list(sys.path), lambda _, path: set_path(path)),
     _attribute("sys", "argv"),
     _attribute(tempfile.__name__, "tempdir"),
@@ -242,6 +227,8 @@ _TABLE = (*_PROCESS, *_LIBRARIES)
 
 @dataclass
 class Environment:
+    """The settings as they were in the parent."""
+
     values: dict[int, Any]
     """By row of the table."""
     switches: dict[str, dict[str, Any]]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tango_safeloader._pickling import payload
-from tango_safeloader._pickling.check.checker import Cures, problems_in
+from tango_safeloader._pickling.check.checker import problems_in
+from tango_safeloader._pickling.check.problems import Cures
 from tango_safeloader._pickling.project import state
 from tango_safeloader._util.errors import UnpicklableError, WorkerError
 from tango_safeloader._util.shared_memory import Segment, padded
@@ -95,7 +96,7 @@ class ParentState(SharedPickle):
         return objects, classes
 
     def _dump(self, objects: dict[str, Any]) -> payload.Payload:
-        pickler = state.dump(objects)
+        pickler = payload.pickled(objects, state.StatePickler)
         imports, read = pickler.reach.imports, pickler.reach.switches
         self.libraries = list(imports.libraries)
         environment = Environment.capture(self.libraries, read, self.for_rank)

@@ -44,6 +44,9 @@ class HangWatch:
         self._folder, self._timeouts = Path(f"/proc/{pid}"), timeouts
         self._stall: _Stall | None = None
 
+    def note_progress(self) -> None:
+        self._stall = None
+
     def is_hung(self) -> bool:
         try:
             patience, now = self._patience(), _Stall(time.monotonic(), self._cpu_seconds())

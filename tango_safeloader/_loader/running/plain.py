@@ -6,8 +6,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from tango_safeloader._loader.epoch.checkpoint import new_epoch
-from tango_safeloader._loader.passes import Passes
 from tango_safeloader._loader.plan import PassPlan
+from tango_safeloader._loader.running.passes import Passes
 from tango_safeloader._loader.step_defaults import has_torchs_iterator
 from tango_safeloader._util.patch import Patch
 from tango_safeloader._workers.start.context import SafeContext

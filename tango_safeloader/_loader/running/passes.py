@@ -10,9 +10,8 @@ from torch.utils.data import RandomSampler
 from tango_safeloader._handles.kinds import hdf5_files
 from tango_safeloader._hdf5 import worker_setup
 from tango_safeloader._loader import datapipes, step_defaults
-from tango_safeloader._loader.batches import Batches
 from tango_safeloader._loader.columnar import columnar_source
-from tango_safeloader._loader.contents import search
+from tango_safeloader._loader.contents import Contents, search
 from tango_safeloader._loader.epoch.epoch import Epoch
 from tango_safeloader._loader.epoch.indexed import IndexedEpoch
 from tango_safeloader._loader.epoch.streamed import StreamedEpoch
@@ -20,10 +19,11 @@ from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.reading.diagnosis import Diagnosis
 from tango_safeloader._loader.reading.fetcher import Fetcher
 from tango_safeloader._loader.reading.job import LoaderProgram, Opening
+from tango_safeloader._loader.running.batches import Batches
+from tango_safeloader._loader.running.supply import FromWorkers, IdleWorkers, InProcess
 from tango_safeloader._loader.samplers.ordered import Shard, row_sampler
 from tango_safeloader._loader.samplers.share import share_of_this_rank
 from tango_safeloader._loader.seeds.seeding import Streams, Twins, cpu_by_default, derive, draw_seed
-from tango_safeloader._loader.supply import FromWorkers, IdleWorkers, InProcess
 from tango_safeloader._loader.wrappers import with_set_epoch
 from tango_safeloader._util.errors import SafeLoaderWarning
 from tango_safeloader._workers.loop import Job
@@ -126,11 +126,15 @@ class Passes:
     def _new_pool(self, epoch: Epoch) -> WorkerPool:
         plan = epoch.plan
         contents = search(plan.holders)
-        hazard = contents.fork_hazard
+        # Apart, since the generators that only it uses are not the loader's to seed.
+        init = (
+            search({"worker_init_fn": plan.worker_init_fn}) if plan.worker_init_fn else Contents()
+        )
+        hazard = contents.fork_hazard or init.fork_hazard
         for writer in hdf5_files.flush_writers():
             if writer.swmr_mode:  # In a fork, HDF5 would give a reader the writer's stale copy.
                 hazard = hazard or f"{writer.filename} is being written for SWMR readers"
-        start = Start(plan.context, hazard, contents.code)
+        start = Start(plan.context, hazard, contents.code ^ init.code)
         for dataset in contents.columnar:
             dataset._prepare_for_workers()
         self._set_up_storage = worker_setup.for_workers(plan.fast_hdf5)

@@ -9,7 +9,7 @@ import torch
 
 from tango_safeloader._loader.epoch.epoch import NO_BATCH, Epoch
 from tango_safeloader._loader.reading.task import Task
-from tango_safeloader._loader.supply import FromWorkers, InProcess
+from tango_safeloader._loader.running.supply import FromWorkers, InProcess
 
 _profiling = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 
