@@ -17,10 +17,10 @@ from tango_safeloader._loader.collate import SafeCollator
 from tango_safeloader._loader.components import ClassAlias, build_callable
 from tango_safeloader._loader.epoch import checkpoint
 from tango_safeloader._loader.epoch.epoch import Epoch
-from tango_safeloader._loader.epoch.resumed import ResumedBatches
 from tango_safeloader._loader.options import MAX_WORKERS, read_options
 from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.running.batches import Batches
+from tango_safeloader._loader.running.first_pass import FirstPass
 from tango_safeloader._loader.running.passes import Passes
 from tango_safeloader._loader.samplers.choosing import (
     batch_count,
@@ -195,10 +195,12 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         self._loaded = state
 
     def __iter__(self) -> Any:
-        if self._loaded is None:
+        if self._loaded is not None:
+            return FirstPass(self._settle_first_pass, self.__len__, self.sampler)
+        if self._running.latest is not None:
             return self._begin_pass()
-        on_epoch = partial(setattr, self, "_epoch")
-        return ResumedBatches(self._begin_pass, self.__len__, self.sampler, on_epoch)
+        settle = partial(self._settle_first_pass, begun=self._begin_pass())
+        return FirstPass(settle, self.__len__, self.sampler)
 
     def __len__(self) -> int:
         plan = self._plan()
@@ -255,6 +257,17 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         finally:
             self._iterator = passes if self.persistent_workers else None  # type: ignore[assignment]
             passes.note_wait(time.perf_counter() - start, self.num_workers)
+
+    def _settle_first_pass(self, named: int | None, begun: Batches | None = None) -> Batches:
+        """The pass that has ``begun``, unless the sampler alone has been told another epoch."""
+        if begun is not None:
+            is_current = self._running.is_current and self._running.latest is begun.epoch
+            if named in (None, begun.epoch.number) or not is_current:
+                return begun
+            begun._shutdown_workers()
+        if named is not None:
+            self._epoch = named
+        return self._begin_pass()
 
     def _state_of(self, epoch: Epoch) -> dict[str, Any]:
         """The state of that pass, even if ``set_epoch`` or another pass has come since."""

@@ -23,7 +23,14 @@ def test_a_prepared_loader_keeps_its_workers_and_reshuffles(result):
         assert epoch["x"] == [[i, -i] for i in epoch["index"]]
 
 
-@pytest.mark.parametrize("loader", ["plain", "built_before", "built_after", "seeded"])
+def test_a_short_last_batch_loses_no_row(result):
+    zero, one = (rank["uneven"] for rank in result("two_ranks"))
+    assert sorted(set(zero["index"] + one["index"])) == ROWS
+
+
+@pytest.mark.parametrize(
+    "loader", ["plain", "built_before", "built_after", "seeded", "blocks", "buckets"]
+)
 def test_two_ranks_split_the_rows_once(result, loader):
     zero, one = (rank[loader] for rank in result("two_ranks"))
     assert sorted(zero["index"] + one["index"]) == ROWS

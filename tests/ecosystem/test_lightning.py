@@ -15,6 +15,7 @@ def result(run_program, table):
         **step("fit", "plain", workers=2, plain=True),
         **step("fit_on_two_ranks", "built_before", built_in_rank=False),
         **step("fit_on_two_ranks", "built_in_rank", built_in_rank=True),
+        **step("fit_on_two_ranks", "blocks", built_in_rank=False, blocks=True),
         predict={"type": "predict", "path": table},
         resume={"type": "fit_from_checkpoints", "path": table},
     )
@@ -41,7 +42,7 @@ def test_the_loader_that_predict_rebuilds_keeps_its_workers_and_its_seed(result)
     assert rebuilt == direct
 
 
-@pytest.mark.parametrize("step", ["built_before", "built_in_rank"])
+@pytest.mark.parametrize("step", ["built_before", "built_in_rank", "blocks"])
 def test_two_ranks_split_the_rows_once(result, step):
     zero, one = result(step)
     assert zero[0]["index"] != zero[1]["index"]

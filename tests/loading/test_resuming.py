@@ -389,6 +389,30 @@ def test_lightnings_way_of_driving_a_loader(name, workers, taken):
     assert "set_epoch" not in vars(resumed.sampler)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("distributed", [False, True])
+def test_an_epoch_named_after_iter_holds_with_no_state_loaded(distributed, workers):
+    """Lightning leaves the loader's state out when it resumes from the end of an epoch."""
+
+    def make():
+        order = {"sampler": data.DistributedSampler(ROWS, 1, 0)} if distributed else {"shuffle": 1}
+        return SafeDataLoader(ROWS, 4, seed=1, num_workers=workers, collate_fn=list, **order)
+
+    (unbroken := make()).set_epoch(1)
+    batches = iter(resumed := make())
+    resumed.sampler.set_epoch(1)
+    assert pickle.loads(pickle.dumps(resumed.sampler)).epoch == 1
+    assert list(batches) == list(unbroken) != list(make())
+
+
+def test_the_loaders_own_set_epoch_is_for_the_next_pass():
+    first, second = (SafeDataLoader(ROWS, 4, True, seed=1, collate_fn=list) for _ in range(2))
+    batches = iter(first)
+    first.set_epoch(1)
+    assert list(batches) == list(second)
+    assert list(first) == list(second)
+
+
 def test_persistent_workers_and_a_generator_resume_with_the_next_epochs_order():
     def make():
         options = {"persistent_workers": True, "generator": torch.Generator().manual_seed(0)}

@@ -7,7 +7,7 @@ import torch
 from accelerate import Accelerator
 from probes import Rows, json_step, summary
 
-from tango_safeloader import SafeDataLoader, get_context
+from tango_safeloader import BlockShuffleSampler, BucketBatchSampler, SafeDataLoader, get_context
 
 
 @json_step
@@ -30,6 +30,13 @@ def rank_main(rank, port, path):
         "built_after": SafeDataLoader(**options),
         "seeded": SafeDataLoader(**options, seed=1),
     }
+    rows, lengths = options["dataset"], list(range(32))
+    for name, order in {
+        "blocks": {"batch_size": 4, "sampler": BlockShuffleSampler(rows, block_size=4, seed=1)},
+        "buckets": {"batch_sampler": BucketBatchSampler(rows, None, 4, lengths=lengths, seed=1)},
+        "uneven": {"batch_sampler": BucketBatchSampler(rows, None, 5, lengths=lengths, seed=1)},
+    }.items():
+        loaders[name] = SafeDataLoader(rows, num_workers=2, **order)
     seen = {name: summary(accelerator.prepare(loader)) for name, loader in loaders.items()}
     Path(f"rank{rank}.json").write_text(json.dumps(seen))
     accelerator.wait_for_everyone()

@@ -5,7 +5,7 @@ import lightning
 import torch
 from probes import Rows, json_step, summary
 
-from tango_safeloader import SafeDataLoader, portable
+from tango_safeloader import BlockShuffleSampler, SafeDataLoader, portable
 
 
 class Recorder(lightning.LightningModule):
@@ -66,9 +66,11 @@ def predict(path: str):
 
 
 @json_step
-def fit_on_two_ranks(path: str, name: str, built_in_rank: bool):
+def fit_on_two_ranks(path: str, name: str, built_in_rank: bool, blocks: bool = False):
     # Lightning sends the model and the loader to its ranks with plain pickle.
     options = {"dataset": portable(Rows(path)), "batch_size": 4, "shuffle": True, "num_workers": 2}
+    if blocks:
+        options.update(shuffle=False, sampler=BlockShuffleSampler(options["dataset"], block_size=4))
     if built_in_rank:  # There, no step lends it a seed, and Lightning gives all ranks one stream.
         options["seed"] = 1
     folder = folder_for(name)
