@@ -1,26 +1,27 @@
-"""Prints the seconds to the first batch of a dataset whose thread pool hangs a forked worker."""
+"""Prints the seconds to the first batch of a dataset whose lock, held by the parent, hangs a forked worker."""
 
 import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 from tango_safeloader import SafeDataLoader
 
 
-class ThroughThreads:
+class Locked:
     def __init__(self) -> None:
-        self.pool = ThreadPoolExecutor(1)
+        self.lock = threading.Lock()
 
     def __len__(self) -> int:
         return 64
 
     def __getitem__(self, index: int) -> int:
-        return self.pool.submit(abs, index).result()
+        with self.lock:
+            return index
 
 
 if __name__ == "__main__":
-    dataset = ThroughThreads()
-    dataset[0]
+    dataset = Locked()
+    dataset.lock.acquire()
     start = time.perf_counter()
     batch = next(iter(SafeDataLoader(dataset, 4, num_workers=2, start_method=sys.argv[1])))
     print(time.perf_counter() - start)

@@ -24,6 +24,7 @@ from tango_safeloader._workers.message_socket import MessageSocket, Selector, To
 from tango_safeloader._workers.start import lifetime
 from tango_safeloader._workers.start.choice import ForkTrouble, Start
 from tango_safeloader._workers.start.clean.shared_pickle import SharedPickle, with_culprits_named
+from tango_safeloader._workers.start.fork import executors
 from tango_safeloader._workers.start.fork.descriptors import Inheritance
 from tango_safeloader._workers.transfer import Codec
 
@@ -103,6 +104,8 @@ class WorkerLoop:
         try:
             job, self._codec = self.parcel.load()
             _adapt_process()
+            if self.start.may_fall_back:
+                executors.watch()
             service, doing = job.program.start(self.worker_id, self.start, job.objects), "go on"
             for topic, body in messages:
                 if topic == Topic.OPENING:
@@ -111,6 +114,8 @@ class WorkerLoop:
                     self._send(service.answer(self._decode(body)))
         except (ForkTrouble, UnpicklableError) as error:
             self._fail(error, messages)
+        except executors.LostThreads as error:
+            self._fail(ForkTrouble(str(error)), messages)
         except BaseException:
             trace = traceback.format_exc().rstrip()
             message = f"DataLoader worker {self.worker_id} could not {doing}:\n{trace}"

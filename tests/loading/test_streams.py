@@ -5,6 +5,7 @@ import json
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -181,3 +182,57 @@ def test_a_dealt_stream_resumes():
     list(itertools.islice(batches, 3))
     (resumed := make()).load_state_dict(loader.state_dict())
     assert list(resumed) == list(batches)
+
+
+class Buffered(IterableDataset):
+    """A shuffling buffer, which forgets what it holds when it resumes."""
+
+    def __init__(self, source):
+        self.source, self.stored, self.read = source, np.random.default_rng(0), 0
+
+    def __iter__(self):
+        draw = {
+            "random": random.randrange,
+            "numpy": np.random.randint,
+            "torch": lambda size: int(torch.randint(size, ())),
+            "stored": self.stored.integers,
+        }[self.source]
+        buffer = []
+        while self.read < 60:
+            buffer.append(self.read)
+            self.read += 1
+            if len(buffer) > 8:
+                yield buffer.pop(draw(len(buffer)))
+        self.read = 0
+        yield from buffer
+
+    def state_dict(self):
+        return {"read": self.read}
+
+    def load_state_dict(self, state):
+        self.read = state["read"]
+
+
+def dealt(source, workers, **options):
+    options.update(shard=True, seed=1, num_workers=workers, collate_fn=list)
+    return SafeDataLoader(Buffered(source), 4, **options)
+
+
+@pytest.mark.parametrize("source", ["random", "numpy", "torch", "stored"])
+def test_a_dealt_stream_draws_alike_in_all_workers_and_anew_in_each_epoch(source):
+    alone, shared = dealt(source, 0), dealt(source, 2)
+    first, second = list(shared), list(shared)
+    assert [first, second] == [list(alone), list(alone)] and first != second
+    assert sorted(itertools.chain(*first)) == list(range(60))
+
+
+def test_workers_that_share_a_stream_resume_exactly_though_it_forgets_its_buffer():
+    batches = iter(loader := dealt("numpy", 2))
+    list(itertools.islice(batches, 5))
+    (resumed := dealt("numpy", 2)).load_state_dict(loader.state_dict())
+    assert list(resumed) == list(batches)
+
+
+def test_persistent_workers_agree_on_a_dealt_stream_after_a_break():
+    next(iter(loader := dealt("random", 2, persistent_workers=True)))
+    assert sorted(itertools.chain(*loader)) == list(range(60))

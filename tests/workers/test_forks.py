@@ -89,6 +89,34 @@ def test_a_library_whose_threads_the_parent_has_used(project, library):
 
 
 @pytest.mark.slow
+def test_a_dataset_that_hides_an_executors_timeout():
+    def item(index):
+        try:
+            return pool.submit(abs, -index).result(timeout=1)
+        except Exception:
+            return -1
+
+    with ThreadPoolExecutor(1) as pool:
+        assert item(3) == 3
+        assert rows(toy.Calls(item)) == list(range(8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", [None, True])
+def test_a_stream_that_never_repeats_itself_is_not_taken_over_midway(shard):
+    lock = threading.Lock()
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            for place, row in enumerate(np.random.default_rng().permutation(1000)[:16]):
+                with lock if place == 9 else threading.Lock():
+                    yield int(row)
+
+    with lock, pytest.raises(Exception, match="other batches each time"):
+        rows(Stream(), shard=shard)
+
+
+@pytest.mark.slow
 def test_a_hang_late_in_an_epoch_loses_and_repeats_nothing(caplog):
     lock = threading.Lock()
 

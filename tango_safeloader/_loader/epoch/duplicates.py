@@ -1,12 +1,8 @@
 """Noticing an ``IterableDataset`` that gives every worker the same rows."""
 
-import io
-import pickle
 from typing import Any
 
-import torch
-import xxhash
-
+from tango_safeloader._loader.reading.batch_digest import batch_digest
 from tango_safeloader._util.errors import InputError
 
 _ROUNDS = 3  # Batches that are compared from each worker. One could be equal by chance.
@@ -17,13 +13,12 @@ class DuplicateCheck:
 
     def __init__(self, dataset: Any, workers: int) -> None:
         self._name = dataset.__class__.__name__
-        self._digests: list[list[int]] = [[] for _ in range(workers)]
+        self._digests: list[list[int | None]] = [[] for _ in range(workers)]
 
     def see(self, worker_id: int, batch: Any) -> None:
         if self._digests and len(own := self._digests[worker_id]) < _ROUNDS:
-            try:
-                own.append(_digest(batch))
-            except Exception:  # A batch that cannot be pickled cannot be compared.
+            own.append(batch_digest(batch))
+            if own[-1] is None:
                 self._digests = []
             if all(len(each) == _ROUNDS for each in self._digests):
                 self.conclude()
@@ -37,20 +32,3 @@ class DuplicateCheck:
                 "then deals the batches out, or split the rows in __iter__ by "
                 "torch.utils.data.get_worker_info(). If the repeats are meant, set shard=False."
             )
-
-
-class _ByValue(pickle.Pickler):
-    """Gives equal bytes for equal tensors. torch's own pickle contains the storage's address."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, torch.Tensor):
-            return bytes, (obj.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy(),)
-        if isinstance(obj, type) and "<locals>" in obj.__qualname__:
-            return str, (obj.__qualname__,)
-        return NotImplemented
-
-
-def _digest(batch: Any) -> int:
-    stream = io.BytesIO()
-    _ByValue(stream, pickle.HIGHEST_PROTOCOL).dump(batch)
-    return xxhash.xxh3_64_intdigest(stream.getbuffer())

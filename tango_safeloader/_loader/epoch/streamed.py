@@ -32,6 +32,7 @@ class StreamedEpoch(Epoch):
         super().__init__(plan, number)
         readers, dataset = plan.num_workers or 1, without_portable(plan.dataset)
         self._asked, self._delivered = [0] * readers, [0] * readers
+        self._openings: dict[int, StreamOpening] = {}
         self._ended: set[int] = set()
         self._bookmarks: list[Bookmark | None] = [None] * readers
         self._sources = OrderSources(None if plan.is_plain else dataset, dataset, plan.generator)
@@ -53,9 +54,10 @@ class StreamedEpoch(Epoch):
             seed = derive(shared, "stream", self.number)
             deal = Deal(reader * ranks + rank, len(self._asked) * ranks, seed)
         size = plan.batch_size if plan.batched else None
-        return StreamOpening(
+        opening = self._openings[reader] = StreamOpening(
             size, plan.drop_last, deal, self._bookmarks[reader], self.may_be_at_end
         )
+        return opening
 
     def read_here(self, base_seed: int) -> Callable[[Task], Any]:
         """Open the stream in this process, and give the function that makes a task's batch."""
@@ -80,6 +82,8 @@ class StreamedEpoch(Epoch):
     def accept(self, reader: int, task: Task, result: Any) -> Any:
         if type(result) is Outcome:
             self._bookmarks[reader] = result.bookmark or self._bookmarks[reader]
+            if result.first_seen:  # The pool sends the opening again if it starts clean workers.
+                self._openings[reader].first_seen = result.first_seen
             if result.is_end:
                 self._ended.add(reader)
                 return NO_BATCH

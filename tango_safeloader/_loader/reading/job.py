@@ -77,7 +77,7 @@ class LoaderService:
         self._program, self._id, self._start = program, worker_id, start
         self._dataset, self._collate_fn, self._init_fn = dataset, collate_fn, worker_init_fn
         self._contents = program.contents
-        self._is_set_up = self._verifies_next = False
+        self._is_set_up = self._verifies_next = self._identifies_next = False
         self._failure: Failure | None = None
         self._reader: StreamReader | None = None
 
@@ -85,6 +85,7 @@ class LoaderService:
         self._failure, doing = None, "worker_init_fn"
         is_new_and_clean = self._start.has_fallen_back and not self._is_set_up
         self._verifies_next = self._program.verifies or is_new_and_clean
+        self._identifies_next = self._start.may_fall_back
         try:
             datapipes.seed(self._dataset, opening.datapipe_seed)
             if not self._is_set_up:
@@ -162,6 +163,9 @@ class LoaderService:
     def _read_stream(self, task: Task) -> Any:
         assert self._reader is not None
         result = self._reader.fetch(task)
+        if self._identifies_next and type(result) is not Outcome:
+            self._identifies_next = False
+            result = Outcome(result, first_seen=self._reader.identify(result))
         if self._reader.has_state and self._program.keeps_bookmarks:
             result = Outcome.of(result)
             if not result.fatal:

@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
+from tango_safeloader._loader.contents import holders_of, search
+from tango_safeloader._loader.reading.batch_digest import batch_digest
 from tango_safeloader._loader.reading.failures import Failure
 from tango_safeloader._loader.reading.task import Bookmark, Outcome, Task
-from tango_safeloader._loader.seeds.seeding import Streams, derive
+from tango_safeloader._loader.seeds.seeding import Streams, derive, name_twins
 from tango_safeloader._pickling.check.problems import class_of
+from tango_safeloader._util.errors import InputError
 
 
 def is_stateful(obj: Any) -> bool:
@@ -30,7 +33,7 @@ class Deal:
     """The same for all readers, so that a stream which shuffles has the same order in each."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class StreamOpening:
     """How one reader reads its stream in one pass."""
 
@@ -40,6 +43,8 @@ class StreamOpening:
     bookmark: Bookmark | None = None
     may_be_at_end: bool = False
     """Whether the dataset was loaded with its state from the end of a pass."""
+    first_seen: tuple[int, int | None] = (0, None)
+    """``identify`` of the first batch that was delivered, for a reader that must take over."""
 
 
 class StreamReader:
@@ -47,19 +52,26 @@ class StreamReader:
 
     def __init__(self, dataset: Any, collate_fn: Any, opening: StreamOpening) -> None:
         self._dataset, self._collate_fn, self._opening = dataset, collate_fn, opening
-        self._streams = Streams({})
         self._read, self._exhausted = 0, False
+        self._streams, self._collating = Streams({}), Streams({})
+        is_shared = opening.deal and opening.deal.step > 1
         if opening.deal:
+            stored = search(holders_of(dataset, None)).generators
+            self._streams = Streams(stored, name_twins(stored, {}))
             self._streams.seed(opening.deal.seed)
         if mark := opening.bookmark:
             self._read, self._exhausted = mark.batches_read, mark.exhausted
             _load_state(dataset, mark.dataset_state)
             self._streams.load(mark.generator_states or {})
+        before = Bookmark(0, _state_of(dataset), None, False) if is_shared and not mark else mark
         self._items = iter(dataset)
         if mark:  # A stream that is its own iterator may have gone back to its start.
             is_own = self._items is dataset
             _load_state(self._items, mark.dataset_state if is_own else mark.iterator_state)
         self.has_state = is_stateful(dataset) or is_stateful(self._items)
+        self._start = before if is_shared else None
+        """A stream may drop a buffer when it resumes. Readers that did so at different places
+        would disagree on the batches, so those that share a stream all resume from its start."""
 
     def fetch(self, task: Task) -> Any:
         """The batch, or an ``Outcome`` for the stream's end or an error."""
@@ -69,10 +81,14 @@ class StreamReader:
             while items := self._next_items():
                 if not deal:  # Also those that are passed over, for the collator's random draws.
                     batch = self._collate(items)
-                elif self._read > wanted:
-                    batch = self._streams.call_and_restore(self._collate, items, deal.seed)
+                elif self._read > wanted or self._read == self._opening.first_seen[0]:
+                    batch = self._collating.call_and_restore(self._collate, items, deal.seed)
+                else:
+                    continue
                 if self._read > wanted:
                     return batch
+                if self._read == self._opening.first_seen[0]:
+                    self._require_as_seen(batch)
         except StopIteration:  # torch lets a collator end a stream.
             self._exhausted = True
         except Exception as error:
@@ -80,8 +96,19 @@ class StreamReader:
             return Outcome(fatal=Failure(event, [], error))
         return Outcome(is_end=True)
 
+    def identify(self, batch: Any) -> tuple[int, int | None]:
+        """How far the stream has been read, and the digest of the batch that was made last."""
+        return self._read, batch_digest(batch)
+
+    def _require_as_seen(self, batch: Any) -> None:
+        if self.identify(batch) != self._opening.first_seen:
+            raise InputError(
+                "The stream gives other batches each time it is read, so clean workers cannot go "
+                'on where the forked ones stopped. Set start_method: "forkserver".'
+            )
+
     def bookmark(self, with_generators: bool) -> Bookmark:
-        return Bookmark(
+        return self._start or Bookmark(
             self._read,
             _state_of(self._dataset),
             None if self._items is self._dataset else _state_of(self._items),
@@ -109,10 +136,9 @@ class StreamReader:
         return items
 
     def _collate(self, items: list[Any], seed: int | None = None) -> Any:
-        if (
-            seed is not None
-        ):  # Only one reader collates a batch, so it must not draw from the stream.
-            self._streams.seed(derive(seed, self._read))
+        # Only one reader collates a dealt batch, so it must not draw from the stream's generators.
+        if seed is not None:
+            self._collating.seed(derive(seed, self._read))
         return self._collate_fn(items if self._opening.batch_size else items[0])
 
 

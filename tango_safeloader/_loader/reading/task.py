@@ -46,6 +46,8 @@ class Outcome:
     generator_states: dict[str, Any] | None = None
     """For ``verify`` without a seed: the worker's generators just before it read the batch."""
     bookmark: Bookmark | None = None
+    first_seen: tuple[int, int | None] | None = None
+    """What identifies the first batch of a forked worker's stream."""
     is_end: bool = False
     """Whether the reader's stream has ended, so that there is no batch."""
 

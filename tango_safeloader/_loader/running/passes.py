@@ -62,11 +62,13 @@ class Passes:
 
     def begin(self, epoch: Epoch, length: Callable[[], int], had_workers: bool = False) -> Batches:
         """``had_workers`` says that this pass resumes a run whose persistent workers were alive."""
+        was_cut_short = self.latest is not None and not self.latest.finished
         plan, self.latest, self.is_current = epoch.plan, epoch, True
         if not plan.is_plain:
             self._warn_of_options(plan)
         persists = plan.persistent_workers and (plan.is_plain or not with_set_epoch(plan.dataset))
-        if not persists:
+        # Workers that were left at different places in a dealt stream might go on from there.
+        if not persists or (was_cut_short and plan.is_stream and plan.shard):
             self.idle.pool = None
         pool = self.idle.take(plan.num_workers)
         datapipe_seed = epoch.call_here(self._draw_seeds, epoch, bool(pool) or had_workers)
