@@ -1,4 +1,4 @@
-"""Prints the seconds to the first batch of a dataset whose lock, held by the parent, hangs a forked worker."""
+"""Prints the seconds to the first batch of a dataset whose held lock hangs a forked worker."""
 
 import sys
 import threading
