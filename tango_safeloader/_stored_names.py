@@ -12,6 +12,7 @@ from types import ModuleType
 STORED_NAMES = {
     # The stored module: the present module, and the names in it.
     "": ("_dataset.dataset", "HDF5Dataset"),
+    "transforms": ("_dataset.transforms", "InTurn"),
     "errors": (
         "_util.errors",
         "InputError MissingFileError OpenForWriting Problem ReadOnlyError SafeLoaderError "

@@ -1,4 +1,4 @@
-"""What both commands share."""
+"""What the commands share."""
 
 import os
 import sys
@@ -12,6 +12,8 @@ from tango.common.exceptions import ConfigurationError
 
 from tango_safeloader._steps.config_graph import Config, read_config
 from tango_safeloader._util.errors import explain, printable
+
+CONFIG_ENDINGS = (".jsonnet", ".json", ".yml", ".yaml")
 
 
 def config_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,10 +3,13 @@
 import click
 
 from tango_safeloader._cli.check import check
+from tango_safeloader._cli.inspecting.command import inspect
 from tango_safeloader._cli.profile import profile
 
 
-@click.group(commands=[check, profile], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[check, inspect, profile], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="tango-safeloader")
 def main() -> None:
-    """Check and tune the DataLoaders of a Tango config, without running it."""
+    """Look into data, and check and tune the DataLoaders of a Tango config without running it."""

@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset
 
 from tango_safeloader._cli import subjects
 from tango_safeloader._cli.common import (
+    CONFIG_ENDINGS,
     config_options,
     errors_reported,
     load_config,
@@ -25,7 +26,6 @@ from tango_safeloader._util.errors import InputError, printable
 from tango_safeloader._util.inputs import integer
 from tango_safeloader._util.machine import usable_cpus
 
-_CONFIG_ENDINGS = (".jsonnet", ".json", ".yml", ".yaml")
 _CLOSE_ENOUGH = 0.9  # The fewest workers that reach this share of the best speed are recommended.
 _BAR_WIDTH = 24
 
@@ -86,7 +86,7 @@ def _subject(
     source: str, fields: Sequence[str], step: str | None, **given: Any
 ) -> subjects.Subject:
     layout = {key: v for key in ("groups", "window", "stride", "crop") if (v := given.pop(key))}
-    if not source.lower().endswith(_CONFIG_ENDINGS):
+    if not source.lower().endswith(CONFIG_ENDINGS):
         if step or given["workspace"]:
             raise InputError("--step and --workspace need a config, not a data file.")
         if crop := layout.get("crop"):

@@ -119,7 +119,7 @@ def from_config(config: Config, wanted: str | None) -> Subject:
     name = missing[0].name
     raise InputError(
         f'The dataset needs the step "{name}", which has no result yet. Run `tango run CONFIG -s '
-        f"{name} -w WORKSPACE`, then give profile the same -w."
+        f"{name} -w WORKSPACE`, then give this command the same -w."
     )
 
 

@@ -2,27 +2,34 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
 
-from tango_safeloader._dataset import provenance, shuffling
-from tango_safeloader._dataset.cropping import Crop
-from tango_safeloader._dataset.files.paths import path_shown
+from tango_safeloader._dataset import provenance, shuffling, stored_form
+from tango_safeloader._dataset.choosing.conditions import Chooser
+from tango_safeloader._dataset.dataset_spec import DatasetSpec, log_unused_rows, made_ready
 from tango_safeloader._dataset.reading.columns import as_array
-from tango_safeloader._dataset.samples import parse_stride
-from tango_safeloader._dataset.splitting import division
-from tango_safeloader._dataset.splitting.split_specs import read_fractions
+from tango_safeloader._dataset.samples import Samples
+from tango_safeloader._dataset.showing import Metadata, summary
+from tango_safeloader._dataset.splitting.division import Rule
+from tango_safeloader._dataset.splitting.split_specs import read_splits
+from tango_safeloader._dataset.splitting.splits import (
+    keys_to_measure,
+    make_splits,
+    measure,
+    with_figures,
+)
 from tango_safeloader._dataset.table import Table
+from tango_safeloader._dataset.transforms import Transform, as_transform
 from tango_safeloader._handles.recipe import bound_for_process
 from tango_safeloader._loader.collate import SafeCollator
-from tango_safeloader._loader.columnar import ColumnarDataset, empty_tensor
+from tango_safeloader._loader.columnar import ColumnarDataset, ColumnarSubset, empty_tensor
 from tango_safeloader._util.errors import InputError
-from tango_safeloader._util.inputs import integer, located
-
-Transform = Callable[[dict[str, Any]], Any]
+from tango_safeloader._util.inputs import located
 
 
 class HDF5Dataset(ColumnarDataset):
@@ -32,18 +39,23 @@ class HDF5Dataset(ColumnarDataset):
     all of it. A *field* says what to read for each sample.
 
     :param paths: A path, a glob (its matches are sorted), an open ``h5py.File``, or a list of them.
-    :param fields: For each key of an item, a dataset's name, as in ``{"x": "images"}``, or a dict:
-        ``name`` with ``dtype``, ``column``, ``axis``, ``unpack`` or ``offsets``; or ``attr``; or
-        ``origin``. A name or a list of names gives keys that are those names.
+    :param fields: For each key of an item, a dataset's name, as in ``{"x": "images"}``, or a dict
+        with ``name``, ``attr``, ``table`` or ``origin``. A name or a list of names gives keys that
+        are those names.
     :param groups: A glob or a list of names: each file's sources. By default, its root.
     :param window: The number of consecutive rows in a sample, or ``"all"``. By default, a row.
     :param stride: The rows from one sample to the next.
-    :param crop: ``{"shape": [64, 64], "at": "random" or "center", "fields": [...]}`` reads only
-        that region of those fields' last axes.
-    :param transform: Called on each item. What it returns is the item.
+    :param crop: ``{"shape": [64, 64], "at": "center", "random" or "grid", "fields": [...]}`` reads
+        only that region of those fields' last axes.
+    :param where: The rows to keep, as in ``{"name": "quality", "min": 0.5}``, or a list of those.
+    :param table: ``{"path": "labels.csv", "key": "id", "match": {"name": "id"}}`` joins a table.
+    :param concatenate: Whether the sources continue each other, so that windows cross them.
+    :param transform: Called on each item, or a list of functions to call in turn.
     :param cache_bytes: The most memory for decoded chunks, which workers share. ``"auto"`` is up
         to a quarter of this rank's available memory, and 0 is no cache.
     """
+
+    metadata = Metadata()
 
     def __init__(
         self,
@@ -54,15 +66,21 @@ class HDF5Dataset(ColumnarDataset):
         window: int | str | None = None,
         stride: int | str = 1,
         crop: Mapping[str, Any] | None = None,
-        transform: Transform | None = None,
+        where: Any = None,
+        table: Mapping[str, Any] | None = None,
+        concatenate: bool | None = None,
+        transform: Transform | Sequence[Transform] | None = None,
         cache_bytes: int | float | str = "auto",
     ) -> None:
-        self.transform = _checked(transform)
-        self._hdf5 = Table.open(paths, fields, groups, window, stride, crop, cache_bytes)
-        self._hdf5.log_short_sources()
+        spec, chooser = DatasetSpec.parse(locals()), Chooser()
+        self.transform = as_transform(transform)
+        opened = spec.open(paths, chooser)
+        chooser.require_all_matched()
+        (self._hdf5,) = made_ready({"": replace(opened, crop=spec.crop)}).values()
+        log_unused_rows(self._hdf5)
 
     def __len__(self) -> int:
-        return self._hdf5.samples.length
+        return self._hdf5.length
 
     def __getitem__(self, index: int) -> Any:
         item = self._hdf5.read_one(index if type(index) is int else _as_indices([index]).item())
@@ -80,43 +98,53 @@ class HDF5Dataset(ColumnarDataset):
         return items if self.transform is None else [self.transform(item) for item in items]
 
     def split(
-        self, splits: Mapping[str, Any], split_by: Any = None, seed: int | str = 0
+        self,
+        splits: Mapping[str, Any] | None = None,
+        split_by: Any = None,
+        seed: int | str = 0,
+        *,
+        stratify: Any = None,
+        folds: int | None = None,
+        fold: int | None = None,
+        allow_overlap: bool = False,
     ) -> dict[str, Any]:
         """Divide the samples, as the same keys of ``safeloader::hdf5`` do.
 
-        :param splits: For each name, a fraction, or a dict with ``fraction`` and the split's own
-            ``transform``, ``crop`` or ``stride``.
+        :param splits: For each name, a fraction, or a dict with a ``fraction`` or a ``where``, and
+            the split's own ``limit``, ``transform``, ``crop`` or ``stride``.
         :param split_by: What the fractions divide: ``"row"``, ``"file"``, ``"group"``, ``"order"``,
             or a field whose equal values stay together, such as ``{"attr": "subject"}``.
+        :param stratify: A field whose classes keep their shares in each split.
+        :param folds: Divides what ``splits`` leaves over into ``train`` and ``validation``.
+        :param fold: Which of the folds validates, from 0.
+        :param allow_overlap: Whether a row may be in two splits.
         """
-        table, wanted = self._hdf5, read_fractions(splits)
-        if len(self) != table.samples.length:
+        table, rule = self._hdf5, Rule.parse(locals())
+        wanted = read_splits(
+            "", splits, rule, table.samples.window, table.samples.stride, table.crop
+        )
+        if any(split.path or split.group or "groups" in split.own for split in wanted.values()):
             raise InputError(
-                f"split() divides the {table.samples.length:,} stored samples, but this "
+                f"splits must give a fraction or a where for each name; got {splits!r}."
+            )
+        if len(self) != table.length:
+            raise InputError(
+                f"split() divides the {table.length:,} stored samples, but this "
                 f"{type(self).__name__} has {len(self):,}. Use torch's Subset or random_split."
             )
-        strides = {}
-        for name, split in wanted.items():
-            with located(f"split {name!r}"):
-                stride = split.own.get("stride", table.samples.stride)
-                strides[name] = parse_stride(stride, table.samples.window)
-        fractions = {name: split.fraction or 0 for name, split in wanted.items()}
-        shares = division.divide(table, fractions, strides, split_by, integer("seed", seed))
+        uncropped = replace(table, crop=None)
+        made = make_splits(dict.fromkeys(wanted, uncropped), wanted, rule, Chooser())
         parts = {}
-        for name, share in shares.items():
+        for name, part in with_figures(made, measure(made)).items():
+            if (
+                part.samples.ranges is not table.samples.ranges
+                or part.samples.stride != table.samples.stride
+            ):
+                log_unused_rows(part, name)
             with located(f"split {name!r}"):
                 own = wanted[name].own
-                part = self
-                if own or share.ranges is not table.ranges or share.stride != table.samples.stride:
-                    crop = Crop.parse(own.get("crop", table.crop))
-                    selected = Table(
-                        table.sources, table.samples.window, share.stride, crop, share.ranges
-                    )
-                    selected.made_by = table.made_by
-                    part = object.__new__(type(self))
-                    transform = _checked(own.get("transform", self.transform))
-                    vars(part).update(vars(self), transform=transform, _hdf5=selected)
-                parts[name] = part if share.indices is None else Subset(part, share.indices)  # type: ignore[arg-type]
+                transform = as_transform(own["transform"]) if "transform" in own else self.transform
+            parts[name] = dataset_of(part, table, transform, self)
         return parts
 
     def close(self) -> None:
@@ -124,16 +152,12 @@ class HDF5Dataset(ColumnarDataset):
         self._hdf5.sources.close()
 
     def __repr__(self) -> str:
-        samples, sources = self._hdf5.samples, self._hdf5.sources
-        unit = "rows" if samples.window is None else "samples"
-        fields = {key: field.spec() for key, field in sources.fields.items()}
-        groups = f"{len(sources.groups):,} groups of " if sources.has_groups else ""
-        more = f" and {len(sources.files) - 1:,} more" if len(sources.files) > 1 else ""
-        where = f"{groups}{path_shown(sources.files[0])}{more}"
-        return f"<{type(self).__name__} of {samples.length:,} {unit}: {fields} in {where}>"
+        return self._summary()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_hdf5": self._hdf5.encode()}
+        if bound_for_process():
+            self._measure()
+        state = {**vars(self), "_hdf5": stored_form.encode(self._hdf5)}
         if bound_for_process():
             state["_hdf5_live"] = self._hdf5.sources.for_workers()
         elif self._hdf5.made_by and provenance.step_cache.get():
@@ -145,7 +169,7 @@ class HDF5Dataset(ColumnarDataset):
         (text, *files), made_by = state["_hdf5"], state.pop("_hdf5_made_by", None)
         if step_cache := provenance.step_cache.get():
             files = step_cache.files_now(files, made_by)
-        table = state["_hdf5"] = Table.decode(text, files)
+        table = state["_hdf5"] = stored_form.decode(text, files)
         table.made_by = made_by
         if live := state.pop("_hdf5_live", None):
             table.sources.from_parent(*live)
@@ -170,13 +194,24 @@ class HDF5Dataset(ColumnarDataset):
 
     def _prepare_for_workers(self) -> None:
         self._hdf5.sources.learn_groups()
+        self._measure()
+
+    def _measure(self) -> None:
+        """Find the figures that a dataset which is no split takes from its own rows."""
+        for key in keys_to_measure(self._hdf5.sources.fields):
+            self._hdf5.figures_of(key)
+
+    def _summary(self, rows: Any = None) -> str:
+        return f"<{type(self).__name__} of {summary(self._hdf5, rows)}>"
 
     def _read_batch(self, rows: np.ndarray) -> dict[str, Any] | None:
         table, own_items = self._hdf5, type(self) is not HDF5Dataset and self._has_own_items()
         if self.transform is not None or own_items or not len(rows):
             return None
-        if table.selector and (batch := table.selector.select(rows)):
-            return batch
+        if table.selector:
+            stored = rows if table.is_all_rows else table.batch(rows, False).rows
+            if batch := table.selector.select(stored):
+                return batch
         columns = table.read(rows, _as_tensor)
         return dict(zip(table.sources.fields, map(_collated, columns), strict=True))
 
@@ -185,7 +220,7 @@ class HDF5Dataset(ColumnarDataset):
         return cls.__getitem__ is not _GETITEM or cls.__getitems__ is not _GETITEMS
 
     def _fields_are_as_stored(self) -> bool:
-        return not self._has_own_items() and len(self) == self._hdf5.samples.length
+        return not self._has_own_items() and len(self) == self._hdf5.length
 
     def _describe_sample(self, index: int) -> str:
         return self._hdf5.describe(index)
@@ -207,17 +242,29 @@ class HDF5Dataset(ColumnarDataset):
 _GETITEM, _GETITEMS = HDF5Dataset.__getitem__, HDF5Dataset.__getitems__
 
 
-def dataset_of(table: Table, transform: Transform | None) -> HDF5Dataset:
-    """A dataset over a table that is open already."""
-    dataset = object.__new__(HDF5Dataset)
-    dataset.transform, dataset._hdf5 = _checked(transform), table
-    return dataset
+def dataset_of(
+    part: Table, whole: Table, transform: Transform | None, like: HDF5Dataset | None = None
+) -> Any:
+    """A split that was taken from ``whole``. With ``like``, it has that one's class and attributes.
 
-
-def _checked(transform: Any) -> Transform | None:
-    if transform is not None and not callable(transform):
-        raise InputError(f"transform must be a function of one item; got {transform!r}.")
-    return transform
+    Samples that were picked from all are a ``Subset``, in which a subclass gets its own indices.
+    """
+    samples, indices = part.samples, None
+    is_subset = samples.picked is not None and not whole.samples.is_filtered
+    if is_subset and not any(each.crop and each.crop.multiplies for each in (part, whole)):
+        with suppress(InputError):  # The samples that it leaves out may not fit its crop.
+            every = Samples(samples.starts, samples.ranges, samples.window, samples.stride)
+            part, indices = replace(part, samples=every), samples.picked
+    dataset = object.__new__(HDF5Dataset if like is None else type(like))
+    vars(dataset).update({} if like is None else vars(like), transform=transform, _hdf5=part)
+    if indices is None:
+        return dataset
+    if like is not None and transform is like.transform and not part.figures:
+        forms = [
+            (id(each.samples.ranges), each.samples.stride, each.crop) for each in (part, whole)
+        ]
+        dataset = like if forms[0] == forms[1] else dataset
+    return ColumnarSubset(dataset, indices.astype(np.int64))  # type: ignore[arg-type]
 
 
 def _as_tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, np.ndarray]:

@@ -15,9 +15,13 @@ _ENOUGH_CACHED = 0.9
 
 def block_starts(table: Table) -> np.ndarray:
     """Blocks follow the chunks of each source's heaviest chunked track, and never span sources."""
+    samples = table.samples
+    starts = np.arange(samples.length) if table.sources.whole else _sample_starts(table)
+    return table.cropper.first_crops(starts) if table.cropper else starts
+
+
+def _sample_starts(table: Table) -> np.ndarray:
     sources, samples = table.sources, table.samples
-    if sources.whole:
-        return np.arange(samples.length)
     # A ragged field's first track is not counted in rows, so its offsets stand for it.
     fields = sources.fields
     tracks = [track + bool(fields[key].offsets) for key, track in sources.track_of.items()]
@@ -38,7 +42,11 @@ def block_starts(table: Table) -> np.ndarray:
             starts.append(
                 first + np.unique(np.maximum(0, -((first_row - borders) // samples.stride)))
             )
-    return np.concatenate(starts)
+    numbers = np.concatenate(starts)
+    if samples.chosen is None:
+        return numbers
+    indices = np.unique(samples.chosen.searchsorted(numbers))
+    return indices[indices < samples.length]
 
 
 def _block_rows(layouts: list[RowLayout]) -> int:
@@ -63,7 +71,10 @@ def _too_many_files(table: Table, indices: np.ndarray | None) -> str | None:
     samples = table.samples
     if len(table.sources.files) <= file_bound() or not samples.length:
         return None
-    used = samples.sources if indices is None else samples.locate(indices % samples.length)[0]
+    if indices is None and not table.sources.concatenate:
+        used = samples.sources
+    else:
+        used = table.batch(np.arange(table.length) if indices is None else indices, False).sources
     count = int(np.count_nonzero(np.bincount(table.sources.file_of[used])))
     if count <= file_bound():
         return None

@@ -1,5 +1,6 @@
 """What a loader asks of a dataset that can read a whole batch at once."""
 
+import copyreg
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -34,6 +35,10 @@ class ColumnarDataset(Dataset[Any], ABC):
         """Where a sample is stored, for an error message. It opens nothing, and never raises."""
 
     @abstractmethod
+    def _summary(self, rows: Any = None) -> str:
+        """The ``repr`` of these rows, or of all."""
+
+    @abstractmethod
     def _fields_are_as_stored(self) -> bool:
         """False for a subclass with its own items or length, which ``_field_values`` ignores."""
 
@@ -54,6 +59,27 @@ class ColumnarDataset(Dataset[Any], ABC):
         """Why shuffled reads of these rows, or of all, will be slow, if they will be."""
 
 
+class ColumnarSubset(Subset[Any]):
+    """A ``Subset`` that shows what it holds. Pickles and step ids have it as torch's own."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return Subset
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.dataset.metadata  # type: ignore[attr-defined]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copyreg.__newobj__, (Subset,), vars(self)  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return self.dataset._summary(self.indices)  # type: ignore[attr-defined]
+
+
+SUBSETS = (Subset, ColumnarSubset)
+
+
 class ColumnarView(NamedTuple):
     """A columnar dataset as it is seen through any ``Subset``s of it."""
 
@@ -71,7 +97,7 @@ class ColumnarView(NamedTuple):
 def columnar_source(dataset: Any) -> ColumnarView | None:
     """The columnar dataset beneath any ``Subset``s. It takes a pass over their indices."""
     subsets = []
-    while type(dataset := without_portable(dataset)) is Subset:
+    while type(dataset := without_portable(dataset)) in SUBSETS:
         subsets.append(dataset)
         dataset = dataset.dataset
     if not issubclass(type(dataset), ColumnarDataset):

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset
 
 from tango_safeloader._handles.proxy import is_proxy
-from tango_safeloader._loader.columnar import ColumnarDataset
+from tango_safeloader._loader.columnar import SUBSETS, ColumnarDataset
 from tango_safeloader._pickling.check.problems import class_of
 from tango_safeloader._pickling.portable import without_portable
 from tango_safeloader._util import object_graph
@@ -66,8 +66,8 @@ def innermost(dataset: Any, index: Any) -> tuple[Any, Any]:
     """The dataset that has a sample, inside any ``Subset`` or ``ConcatDataset``, and its index."""
     inner, row = without_portable(dataset), index
     with suppress(Exception):  # The index itself may be what is wrong.
-        while type(inner) in (Subset, ConcatDataset):
-            if type(inner) is Subset:
+        while type(inner) in (*SUBSETS, ConcatDataset):
+            if type(inner) in SUBSETS:
                 inner, row = without_portable(inner.dataset), inner.indices[row]
             else:
                 row = range(len(inner))[row]

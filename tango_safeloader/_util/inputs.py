@@ -1,5 +1,6 @@
 """Reading users' values, from Python or as a config spells them, with errors that say where."""
 
+import importlib
 import math
 import numbers
 import re
@@ -47,6 +48,17 @@ def refuse_unknown(given: Any, known: Any, what: str = "key") -> None:
         if key not in known:
             hint = did_you_mean(key, known) or f" The choices are {', '.join(sorted(known))}."
             raise InputError(f"unknown {what} {key!r}.{hint}")
+
+
+def import_extra(module: str, extra: str, what: str) -> Any:
+    """A library that only ``what`` needs, and that this extra of the package installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{what} needs a library that cannot be imported ({error}). Install it: "
+            f"pip install 'tango-safeloader[{extra}]'"
+        ) from None
 
 
 def refuse_url(path: Any) -> None:

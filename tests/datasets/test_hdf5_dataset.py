@@ -80,7 +80,7 @@ def test_open_files_and_proxies(path, tmp_path):
     with h5py.File(path) as file:
         dataset = HDF5Dataset([file, lazy(h5py.File, path)], "labels")
         assert expand_paths(file) == [str(path)]
-    assert labels(dataset) == [*range(40)] * 2
+    assert labels(dataset) == [*range(40)]
     with pytest.raises(InputError, match="closed"):
         HDF5Dataset(file, "labels")
     with h5py.File(tmp_path / "none", "w", driver="core", backing_store=False) as memory:
@@ -177,7 +177,7 @@ def test_a_pickle_is_plain_data_under_public_names(tmp_path):
 def test_a_later_format_is_refused(path):
     state = HDF5Dataset(path, "labels").__getstate__()
     text, *files = state["_hdf5"]
-    state["_hdf5"] = (json.dumps({**json.loads(text), "format": 3}), *files)
+    state["_hdf5"] = (json.dumps({**json.loads(text), "format": 4}), *files)
     with pytest.raises(HandleError, match="Upgrade"):
         HDF5Dataset.__new__(HDF5Dataset).__setstate__(state)
 

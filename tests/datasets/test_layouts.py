@@ -171,13 +171,13 @@ def test_a_subject_stays_together_however_its_files_spell_it(tmp_path):
         assert len(train) == len(test) == 3 and not train & test
 
 
-def test_a_file_that_is_named_twice_is_in_one_split(tmp_path):
+def test_a_file_that_is_named_twice_is_read_once(tmp_path):
     for number in range(2):
         with h5py.File(tmp_path / f"{number}.h5", "w") as file:
             file["x"] = [number]
     dataset = HDF5Dataset([tmp_path / "*.h5"] * 3, "x")
     parts = dataset.split({"train": 0.5, "test": 0.5}, "file").values()
-    assert sorted(values(part, "x") for part in parts) == [[0, 0, 0], [1, 1, 1]]
+    assert sorted(values(part, "x") for part in parts) == [[0], [1]]
 
 
 def test_a_split_has_its_own_transform_and_crop(episodes):

@@ -1,14 +1,11 @@
 """Files as PyTables, netCDF4 and MATLAB write them."""
 
-import warnings
-
 import h5py
 import numpy as np
 import pytest
 import torch
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader
-from tango_safeloader._util.errors import SafeLoaderWarning
 
 
 def only_batch(dataset):
@@ -104,17 +101,12 @@ def test_netcdf_values_are_unpacked_as_netcdf4_does(weather):
     }
 
 
-def test_a_packed_field_warns_unless_it_says_whether_to_unpack(weather):
+def test_a_packed_field_is_unpacked_unless_it_says_otherwise(weather):
+    asked = HDF5Dataset(weather[0], {"x": {"name": "t2m", "unpack": True}})[0]["x"]
     for field in ("t2m", {"name": "t2m", "dtype": "float32"}):
-        with pytest.warns(
-            SafeLoaderWarning, match=r"'t2m' in .*2001\.nc.*scale_factor.*unpack"
-        ) as seen:
-            HDF5Dataset(weather[0], {"x": field})
-        assert [warning.filename for warning in seen] == [__file__]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        dataset = HDF5Dataset(weather[0], ["wind", {"name": "t2m", "unpack": False}])
-        assert dataset[0]["t2m"].tolist() == [100, 250]
+        np.testing.assert_allclose(HDF5Dataset(weather[0], {"x": field})[0]["x"], asked)
+    dataset = HDF5Dataset(weather[0], ["wind", {"name": "t2m", "unpack": False}])
+    assert dataset[0]["t2m"].tolist() == [100, 250] != asked.tolist()
 
 
 def test_matlab(tmp_path):

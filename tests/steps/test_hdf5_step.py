@@ -47,7 +47,7 @@ def test_splits_by_group_and_by_file(rows_file, tmp_path):
         "train": [str(rows_file), str(tmp_path / "ro*.h5")],
         "test": {"path": grouped, "group": "a"},
     }
-    assert rows(data(splits=files)) == {"train": 2 * list(range(40)), "test": [0, 1]}
+    assert rows(data(splits=files)) == {"train": list(range(40)), "test": [0, 1]}
 
 
 def test_a_transform_is_named_or_given(rows_file):
@@ -323,15 +323,6 @@ def test_the_id_follows_a_file_that_only_lists_the_groups(episodes, tmp_path, fi
         ({"splits": {"a": "seen/demo_*"}}, "For groups of the step's path, write {groups: ...}"),
         ({"splits": {"a": "s3://bucket/folder"}}, "s3://bucket/folder is a URL"),
         ({"splits": {"a": "two\nlines.h5"}}, "two\\nlines.h5"),
-        (
-            {
-                "groups": "*/*",
-                "fields": {"x": "x", "who": {"attr": "subject"}},
-                "splits": {"a": 0.5, "b": 0.5},
-                "split_by": "who",
-            },
-            "For the field 'who', write split_by: {'attr': 'subject'}",
-        ),
     ],
 )
 def test_likely_mistakes_in_splits_are_explained(episodes, keys, message):

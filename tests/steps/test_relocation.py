@@ -84,7 +84,7 @@ def relocate(old, how, monkeypatch):
 FIELDS = {"x": "run/x"}
 HALVES = {"train": 0.5, "test": 0.5}
 DATA = {
-    "glob": lambda: HDF5Step(path="*.h5", fields=FIELDS, splits=HALVES),
+    "glob": lambda: HDF5Step(path="*.h5", fields=FIELDS, splits=HALVES, split_by="row"),
     "absolute": lambda: HDF5Step(path=os.path.abspath("*.h5"), fields=FIELDS),
     "files": lambda: HDF5Step(fields=FIELDS, splits={"train": "b.h5", "test": "a.h5"}),
     "groups": lambda: HDF5Step(path="*.h5", fields="x", groups="*", splits=HALVES, split_by="file"),

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 
 import h5py
 
-from tango_safeloader._dataset.files.paths import path_shown
+from tango_safeloader._dataset.files.paths import file_identity, natural_order, path_shown
 from tango_safeloader._handles.proxy import unwrap
 from tango_safeloader._hdf5.hdf5_file import HDF5File
 from tango_safeloader._util.errors import HandleError, InputError, did_you_mean
@@ -77,21 +76,15 @@ def find_groups(file: HDF5File, patterns: Sequence[str], path: str) -> list[str]
     return list(dict.fromkeys(found))
 
 
-def group_identity(file: h5py.File, name: str, real_path: str) -> tuple[str, Any]:
-    """The file that holds a group, and its address there, whichever link ``name`` goes through."""
+def object_identity(file: h5py.File, name: str, own: Any) -> tuple[Any, Any]:
+    """The file that holds an object, and its address there, whichever link ``name`` goes through.
+
+    ``own`` is the ``file_identity`` of ``file``.
+    """
     info = h5py.h5g.get_objinfo(file.id, name.encode())
     if info.fileno != file.id.fileno:
-        real_path = os.path.realpath(file[name].file.filename)
-    return real_path, info.objno
-
-
-def natural_order(text: str) -> list[Any]:
-    """A key by which ``demo_2`` sorts before ``demo_10``."""
-    pieces: list[Any] = re.split("([0-9]+)", text)
-    pieces[1::2] = [
-        (len(digits.lstrip("0")), digits.lstrip("0"), digits) for digits in pieces[1::2]
-    ]
-    return pieces
+        own = file_identity(os.path.abspath(file[name].file.filename))
+    return own, info.objno
 
 
 def _glob(file: HDF5File, group: str, parts: list[str]) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 import glob
 import os
+import re
+import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -24,12 +26,14 @@ from tango_safeloader._util.inputs import refuse_url
 
 def expand_paths(paths: Any) -> list[str]:
     """The absolute path of each file in a path, a glob, an open file or a list of those."""
-    return [entry if isinstance(entry, str) else _path_of_open(entry) for entry in _expand(paths)]
+    return [
+        entry if isinstance(entry, str) else _path_of_open(entry) for entry in list_files(paths)
+    ]
 
 
 def file_proxies(paths: Any) -> list[Any]:
     """An unopened proxy for each file. Unlike a path, it can also stand for a file in memory."""
-    return [_proxy(entry) for entry in _expand(paths)]
+    return [_proxy(entry) for entry in list_files(paths)]
 
 
 def file_path(file: Any) -> str:
@@ -42,12 +46,46 @@ def path_shown(file: Any) -> str:
     return printable(file_path(file), one_line=True)
 
 
-def _expand(paths: Any) -> list[Any]:
+def list_files(paths: Any, by_number: bool = False) -> list[Any]:
+    """Each file once, as a path or as the open file that was given.
+
+    A glob's matches are sorted as text or, ``by_number``, with ``day2`` before ``day10``.
+    """
     single = isinstance(paths, (str, bytes, Mapping)) or not isinstance(paths, Iterable)
     entries = [paths] if single else list(paths)
     if not entries:
         raise InputError(f"paths is empty: {paths!r}. Give at least one HDF5 file.")
-    return [match for entry in entries for match in _matches(entry)]
+    found: list[Any] = []
+    for matches in map(_matches, entries):
+        found += sorted(matches, key=natural_order) if by_number and matches[1:] else matches
+    # Of a file's names, one that is no link wins: adding `latest.h5` then changes no order.
+    places: dict[Any, int] = {}
+    for place in sorted(range(len(found)), key=lambda place: _is_link(found[place])):
+        entry = found[place]
+        places.setdefault(file_identity(entry if isinstance(entry, str) else _proxy(entry)), place)
+    return [found[place] for place in sorted(places.values())]
+
+
+def file_identity(file: Any) -> Any:
+    """What all names of a file share, by symbolic or hard links. It takes a path or a proxy."""
+    path = file if isinstance(file, str) else file_path(file)
+    if not (os.path.isabs(path) and os.path.exists(path)):
+        return uuid.uuid4().int  # It is in memory.
+    stat = os.stat(path)
+    return (stat.st_dev, stat.st_ino) if stat.st_ino else os.path.realpath(path)
+
+
+def natural_order(text: str) -> list[Any]:
+    """A key by which ``demo_2`` sorts before ``demo_10``."""
+    pieces: list[Any] = re.split("([0-9]+)", text)
+    pieces[1::2] = [
+        (len(digits.lstrip("0")), digits.lstrip("0"), digits) for digits in pieces[1::2]
+    ]
+    return pieces
+
+
+def _is_link(entry: Any) -> bool:
+    return isinstance(entry, str) and os.path.islink(entry)
 
 
 def _matches(entry: Any) -> list[Any]:
@@ -71,7 +109,15 @@ def _matches(entry: Any) -> list[Any]:
     folder = os.path.dirname(pattern)
     while folder != os.path.dirname(folder) and not os.path.isdir(folder):
         folder = os.path.dirname(folder)
-    matches = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+    escaped = glob.escape(folder) + pattern[len(folder) :]
+    matches = glob.glob(escaped, recursive=True)
+    folders = glob.glob(os.path.dirname(escaped), recursive=True)  # As for `runs/*/data.h5`.
+    for link in (path, *matches, *folders):
+        if os.path.islink(link) and not os.path.exists(link):
+            raise MissingFileError(
+                f"{printable(link, one_line=True)} is a link that leads nowhere: there is no "
+                f"{printable(os.readlink(link), one_line=True)}. Restore that, or remove the link."
+            )
     if files := sorted(map(os.path.abspath, filter(os.path.isfile, matches))):
         return files
     shown = printable(path, one_line=True)

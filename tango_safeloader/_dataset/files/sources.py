@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,11 +9,11 @@ from dataclasses import astuple, replace
 from functools import cached_property
 from typing import Any
 
+import h5py
 import numpy as np
 
 from tango_safeloader._dataset.fields import Field, parse_fields
 from tango_safeloader._dataset.files.lookup import (
-    find_dataset,
     find_groups,
     naming_damage,
     opened,
@@ -28,7 +27,7 @@ from tango_safeloader._handles.kinds.hdf5_proxies import stored_file
 from tango_safeloader._hdf5.chunks.cache import ChunkCache, cache_for
 from tango_safeloader._hdf5.hdf5_file import HDF5File
 from tango_safeloader._util import shared_memory
-from tango_safeloader._util.errors import HandleError, InputError, SafeLoaderWarning
+from tango_safeloader._util.errors import HandleError, InputError
 from tango_safeloader._util.patch import at_fork
 
 Surveys = dict[Any, FileSurvey]
@@ -70,7 +69,15 @@ class Sources:
     def __init__(
         self, files: Sequence[Any], fields: dict[str, Field], whole: bool, stored: Mapping[str, Any]
     ) -> None:
-        self.files, self.fields, self.whole = files, fields, whole
+        self.files, self.whole = files, whole
+        self.decoded: list[str] = stored.get("decoded", [])
+        self.fields = {
+            key: field if field.unpack or key in self.decoded else replace(field, unpack=False)
+            for key, field in fields.items()
+        }
+        """Each says ``unpack: false`` unless some source has something to unpack."""
+        self.is_encoded: bool = stored.get("encoded", False)
+        self.concatenate: bool | None = stored.get("concatenate")
         self.cache_bytes = stored["cache_bytes"]
         self.tracks: list[Track] = []
         self.track_of: dict[str, int] = {}
@@ -80,6 +87,12 @@ class Sources:
                 self.track_of[key] = len(self.tracks)
                 self.tracks += tracks
         self.lengths = np.array(stored["lengths"], np.int64)
+        self.starts = np.append(0, np.cumsum(self.lengths))
+        numbers = np.arange(len(self.lengths))
+        self.ranges = np.column_stack([numbers, np.zeros_like(numbers), self.lengths])
+        """All rows, as ``Samples`` takes them."""
+        if self.concatenate:
+            self.ranges = np.array([[0, 0, self.starts[-1]]])
         self.layouts = [tuple(map(RowLayout.from_json, each)) for each in stored["layouts"]]
         """Each distinct way in which a source stores the tracks."""
         self.layout_of = np.array(stored["layout_of_file"], np.intp)
@@ -90,6 +103,9 @@ class Sources:
         self._versions: list[int | None] = [None] * len(files)
         self.offsets = np.zeros((len(self.tracks), len(self.groups)), np.int64)
         self.details: dict[str, list[Any]] = {key: [None] * len(self.groups) for key in fields}
+        self._identities = np.zeros(len(self.groups), np.uint64)
+        self.variables: dict[str, dict[int, str]] = {}
+        """By a field's key, each set of an AnnData matrix's columns, and a file that has it."""
         self._stored_files: list[HDF5File | None] = [None] * len(files)
         self._earlier: Surveys | None = None
         self._cache: ChunkCache | None = None
@@ -103,31 +119,34 @@ class Sources:
         groups: tuple[str, ...] | None,
         fields: dict[str, Field],
         whole: bool,
-        cache_bytes: int | str,
+        options: Mapping[str, Any],
         earlier: Surveys | None = None,
     ) -> "Sources":
-        """Look into every file, and leave none open."""
-        if not whole and not any(field.reads_dataset for field in fields.values()):
+        """Look into every file, and leave none open. ``options`` are those that are stored."""
+        if not whole and not any(
+            field.reads_dataset and not field.whole for field in fields.values()
+        ):
             raise InputError(
-                "No field names a dataset, so there are no rows. Add one, or use window 'all'."
+                "No field names a dataset, so there are no rows. Add one that is not whole, or "
+                "use window 'all'."
             )
         surveys = [survey_file(file, groups, fields, whole, earlier) for file in files]
-        _warn_of_packing(surveys)
-        sources = cls._of(surveys, files, fields, whole, cache_bytes)
+        if doubt := next((doubt for survey in surveys for doubt in survey.doubts), None):
+            raise InputError(doubt)
+        sources = cls._of(surveys, files, fields, whole, options)
+        if sources.concatenate:
+            sources._require_rows_alike()
         sources._earlier = earlier
         return sources
 
     def with_field(self, field: Field) -> "Sources":
         """The same sources with one other field, of which a sample takes all."""
-        if field.reads_dataset and field.name:  # MATLAB's text would pass for rows of numbers.
-            with opened(self.files[0]) as real:
-                if is_matlab_text(find_dataset(real[self.groups[0]], field.name, self.where(0))):
-                    field = replace(field, dtype="str")
+        field = resolve_field(self.files[0], self.groups[0], field, self.fields)
         surveys = [
             survey_field(file, self.groups[self.in_file(number)], field, self._earlier)
             for number, file in enumerate(self.files)
         ]
-        return self._of(surveys, self.files, {_key_of(field): field}, True, 0)
+        return self._of(surveys, self.files, {_key_of(field): field}, True, {"cache_bytes": 0})
 
     @classmethod
     def _of(
@@ -136,7 +155,7 @@ class Sources:
         files: Sequence[Any],
         fields: dict[str, Field],
         whole: bool,
-        cache_bytes: int | str,
+        options: Mapping[str, Any],
     ) -> "Sources":
         numbers: dict[tuple[RowLayout, ...], int] = {}
         layout_of = [numbers.setdefault(x, len(numbers)) for s in surveys for x in s.layouts]
@@ -145,7 +164,9 @@ class Sources:
             "layouts": [list(map(astuple, layouts)) for layouts in numbers],
             "layout_of_file": layout_of,
             "groups": [survey.groups for survey in surveys],
-            "cache_bytes": cache_bytes,
+            "decoded": sorted(set().union(*(survey.decoded for survey in surveys))),
+            "encoded": any(survey.is_encoded for survey in surveys),
+            **options,
         }
         sources = cls(files, fields, whole, stored)
         for number, survey in enumerate(surveys):
@@ -167,7 +188,22 @@ class Sources:
         }
         if self.has_groups:
             data["groups"] = [self.groups[self.in_file(file)] for file in range(len(self.files))]
-        return data
+        later = {"decoded": self.decoded, "encoded": self.is_encoded}
+        data |= {key: value for key, value in later.items() if value}
+        return data if self.concatenate is None else {**data, "concatenate": self.concatenate}
+
+    def locate(self, positions: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The source and the row at each position among the rows of all."""
+        sources = self.starts.searchsorted(positions, "right") - 1
+        return sources, positions - self.starts[sources]
+
+    def identities(self) -> np.ndarray:
+        """A number for each source. Those that read the same rows, by any link, have the same."""
+        for file in np.unique(self.file_of[self._identities == 0]).tolist():
+            self._versions[file] = None
+            self.open(file)
+            release(self.files[file])
+        return self._identities
 
     @cached_property
     def has_groups(self) -> bool:
@@ -220,7 +256,7 @@ class Sources:
         self._versions = [version or None for version in self._versions]
         self._drop_cache()
 
-    def where(self, source: int) -> str:
+    def where(self, source: Any) -> str:
         return place(path_shown(self.files[self.file_of[source]]), self.groups[source])
 
     def in_file(self, file: int) -> slice:
@@ -231,7 +267,21 @@ class Sources:
         self.offsets[:, sources] = np.reshape(survey.offsets, (len(survey.groups), -1)).T
         for key, details in survey.details.items():
             self.details[key][sources] = details
+        self._identities[sources] = survey.identities
+        for key, digest in survey.variables.items():
+            self.variables.setdefault(key, {}).setdefault(digest, path_shown(self.files[file]))
         self._versions[file] = survey.version
+
+    def _require_rows_alike(self) -> None:
+        for number, track in enumerate(self.tracks):
+            shapes = [layouts[number].row_shape for layouts in self.layouts]
+            other = next((n for n, shape in enumerate(shapes) if shape != shapes[0]), None)
+            if other is not None and not track.whole:
+                raise InputError(
+                    f"concatenate needs rows of one shape, but {track.name!r} has {shapes[0]} in "
+                    f"{self.where(0)}, and {shapes[other]} in "
+                    f"{self.where(int(np.argmax(self.layout_of == other)))}."
+                )
 
     def _survey_again(self, file: int, stored: HDF5File) -> FileSurvey:
         sources, path = self.in_file(file), path_shown(self.files[file])
@@ -279,20 +329,23 @@ def survey_field(
     return survey_file(file, tuple(groups), {_key_of(field): field}, True, earlier)
 
 
+def resolve_field(file: Any, group: str, field: Field, fields: Mapping[str, Field]) -> Field:
+    """The field that samples are chosen or divided by. A name may also be a key of ``fields``."""
+    if not (field.reads_dataset and field.name):
+        return field
+    with opened(file) as real:
+        found = real[group].get(field.name)
+        if found is None and type(field.spec()) is str and field.name in fields:
+            keyed = replace(fields[field.name].as_read, row=None, rows=None)
+            keyed = replace(keyed, unpack=keyed.unpack or None)
+            return resolve_field(file, group, keyed, {})
+        # MATLAB's text would pass for rows of numbers.
+        is_text = isinstance(found, h5py.Dataset) and is_matlab_text(found)
+    return replace(field, dtype="str") if is_text else field
+
+
 def _key_of(field: Field) -> str:
     return field.attr or field.name or "origin"
-
-
-def _warn_of_packing(surveys: list[FileSurvey]) -> None:
-    packed = {key: where for survey in reversed(surveys) for key, where in survey.packed.items()}
-    for key, where in packed.items():
-        warnings.warn(
-            f"{where} is packed: it has a scale_factor or an add_offset, and the field {key!r} "
-            "gives the stored numbers, not the values that they stand for. Write the field as "
-            "{name: ..., unpack: true}, or say unpack: false to keep the stored numbers.",
-            SafeLoaderWarning,
-            stacklevel=5,
-        )
 
 
 def _before_fork() -> None:

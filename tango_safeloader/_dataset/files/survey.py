@@ -9,17 +9,21 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+import xxhash
 
 from tango_safeloader._dataset.fields import Field
+from tango_safeloader._dataset.files import anndata_arrays, conventions
 from tango_safeloader._dataset.files.lookup import (
     find_dataset,
     find_object,
     full_name,
     listing,
+    object_identity,
     place,
 )
+from tango_safeloader._dataset.files.paths import file_identity
 from tango_safeloader._dataset.reading import values
-from tango_safeloader._dataset.reading.values import Decoding, Packing
+from tango_safeloader._dataset.reading.values import Decoding
 from tango_safeloader._hdf5.arrays import Array
 from tango_safeloader._hdf5.hdf5_file import FOREIGN, HDF5File
 from tango_safeloader._util.errors import InputError, SafeLoaderWarning, did_you_mean
@@ -44,7 +48,7 @@ def tracks_of(field: Field, whole: bool) -> list[Track]:
         # MATLAB's vectors have two axes, and the offsets are taken to lie as the values do.
         along = -1 if field.axis else 0
         return [Track(field.name, field.axis, False), Track(field.offsets, along, whole)]
-    return [Track(field.name, field.axis, whole)]
+    return [Track(field.name, field.axis, whole or field.whole)]
 
 
 @dataclass(frozen=True)
@@ -99,24 +103,34 @@ class FileSurvey:
         """Where each track of each source starts in the file, or 0 if it is not contiguous."""
         self.details: dict[str, list[Any]] = {key: [] for key in fields}
         """By a field's key: its attribute's value, or its dataset's ``Decoding``, if it has one."""
-        self.packed: dict[str, str] = {}
-        """By a field's key, a packed dataset that it reads without saying whether to unpack."""
+        self.decoded: set[str] = set()
+        """The keys of the fields whose stored values, by the file's conventions, mean others."""
+        self.is_encoded = False
+        """Whether some field is an array that AnnData keeps in several datasets."""
+        self.corrected: set[str] = set()
+        """The keys of those whose values are not what format 2 gave, as a step's id must say."""
+        self.doubts: list[str] = []
+        """Why a new dataset should not be made of this file. A stored one still reads it."""
+        self.identities: list[int] = []
+        """Equal for sources that read the same rows, by whatever names or links."""
+        self.variables: dict[str, int] = {}
+        """By a field's key, a digest of the names of an AnnData matrix's columns."""
         self.linked_names: list[str] = []
         """The datasets, groups and owners of attributes that may be in other files."""
         known: dict[tuple[RowLayout, ...], tuple[RowLayout, ...]] = {}
+        own = file_identity(file.path)
         for group in groups:
             if file.entry(group) is FOREIGN:
                 self.linked_names.append(group)
             source = _Source(self, file, path, group, whole)
             for key, field in fields.items():
                 with located(None if key == field.name else f"field {key!r}"):
-                    self.details[key].append(source.add(key, field))
+                    self.details[key].append(source.add(key, field.as_read))
+                    if field.normalize and field.reads_dataset and not field.decode:
+                        source.require_numbers(field)
             self.lengths.append(source.length())
+            self.identities.append(source.identity(own))
             self.layouts.append(known.setdefault(layouts := tuple(source.layouts), layouts))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "FileSurvey":
-        """Tango copies a step, which holds its surveys, for each reference to it in a config."""
-        return self
 
 
 class _Source:
@@ -128,23 +142,48 @@ class _Source:
         self._survey, self._file, self._group, self._whole = survey, file, group, whole
         self._where = place(path, group)
         self._rows: dict[str, int] = {}
+        self._names: list[str] = []
+        self._doubts: dict[str, str] = {}
+        self._dtype: np.dtype[Any] = np.dtype(object)
         self.layouts: list[RowLayout] = []
 
     def add(self, key: str, field: Field) -> Any:
         if not field.reads_dataset:
             return self._attribute(field) if field.attr else None
         track, *offsets = tracks_of(field, self._whole)
-        stored = self._add_track(track)
+        name = full_name(self._group, track.name)
+        with located(subject := f"{track.name!r} in {self._where}"):
+            encoding = anndata_arrays.encoding_of(self._file, name, field)
+        stored = self._add_track(track, encoding and encoding.layout)
         rows = stored.shape[track.axis] if stored.shape else 1
         if offsets:
             label = f"{track.name!r} (one row fewer than {offsets[0].name!r})"
-            self._rows[label] = self._ragged_rows(offsets[0], track, rows)
-        else:
+            self._rows[label] = self._ragged_rows(label, offsets[0], track, rows)
+        elif not field.whole:
             self._rows[repr(track.name) + f" along axis {track.axis}" * bool(track.axis)] = rows
-        with located(f"{track.name!r} in {self._where}"):
-            return self._decoding(key, field, full_name(self._group, track.name), stored.dtype)
+        if not field.whole:
+            self._names.append(full_name(self._group, (offsets or [track])[0].name))
+        if variables := anndata_arrays.variables_digest(self._file, name):
+            self._survey.variables[key] = variables
+        if encoding:
+            self._survey.is_encoded, parts = True, encoding.parts
+            self._survey.linked_names += [n for n in parts if self._file.entry(n) is FOREIGN]
+        with located(subject):
+            return self._decoding(key, field, name, stored.dtype, encoding)
+
+    def require_numbers(self, field: Field) -> None:
+        """For the field that was added last."""
+        with located(f"{field.name!r} in {self._where}: normalize"):
+            values.check_conversion(Field(dtype="float64"), self._dtype)
+
+    def identity(self, own: Any) -> int:
+        file = self._file.real()
+        places = [object_identity(file, name, own) for name in self._names or [self._group]]
+        return xxhash.xxh3_64_intdigest(repr(places).encode())
 
     def length(self) -> int:
+        if self._whole or self._rows.keys() <= self._doubts.keys():  # Nothing confirms the count.
+            self._survey.doubts += self._doubts.values()
         if self._whole:
             return 1
         if len(set(self._rows.values())) > 1:
@@ -154,9 +193,9 @@ class _Source:
             )
         return next(iter(self._rows.values()))
 
-    def _add_track(self, track: Track) -> Any:
+    def _add_track(self, track: Track, encoded: Any = None) -> Any:
         name = full_name(self._group, track.name)
-        if (stored := self._file.layout(name)) is None:
+        if (stored := encoded or self._file.layout(name)) is None:
             find_dataset(self._file.real()[self._group], track.name, self._where)
             raise InputError(f"{track.name!r} in {self._where} cannot be opened.")
         if stored.shape is None or not (stored.shape or track.whole):
@@ -175,7 +214,7 @@ class _Source:
             self._survey.linked_names.append(name)
         return stored
 
-    def _ragged_rows(self, offsets: Track, track: Track, extent: int) -> int:
+    def _ragged_rows(self, label: str, offsets: Track, track: Track, extent: int) -> int:
         stored, subject = self._add_track(offsets), f"the offsets {offsets.name!r} in {self._where}"
         count = math.prod(stored.shape)
         is_vector = len(stored.shape) in (1, 2) and 0 < count == stored.shape[offsets.axis]
@@ -202,9 +241,19 @@ class _Source:
                         f"{subject} are wrong: entry {first + at:,} ({block[at]}) {fault}. "
                         f"The entries around it are {near}."
                     )
+        first, last = (array.read((..., at) if offsets.axis else at).item() for at in (0, -1))
+        if (first, last) != (0, extent):
+            self._doubts[label] = (
+                f"{subject} run from {first:g} to {last:g}, and {track.name!r} has {extent:,} "
+                "values, so a row may be lost. They must be each row's start, counted from 0, then "
+                "the last row's end. If the other values are spare, add a field with one entry for "
+                "each row, which confirms their number."
+            )
         return count - 1
 
-    def _decoding(self, key: str, field: Field, name: str, dtype: np.dtype[Any]) -> Decoding | None:
+    def _decoding(
+        self, key: str, field: Field, name: str, dtype: np.dtype[Any], encoding: Any
+    ) -> Decoding | None:
         if field.column:
             if field.column not in (columns := dtype.names or ()):
                 hint = did_you_mean(field.column, columns)
@@ -217,24 +266,13 @@ class _Source:
                 SafeLoaderWarning,
                 stacklevel=1,
             )
-        if field.dtype == "str" and values.is_matlab_text(self._file.real()[name]):
-            return Decoding(characters=True)
-        if field.dtype or field.unpack:
-            values.check_conversion(field, dtype)
-        if field.unpack:
-            return Decoding(Packing.of(self._file.real()[name].attrs))
-        undecided = field.unpack is None and key not in self._survey.packed
-        if undecided and dtype.kind in "iuf" and self._is_packed(name):
-            self._survey.packed[key] = f"{field.name!r} in {self._where}"
-        return None
-
-    def _is_packed(self, name: str) -> bool:
-        file = self._file.real()
-        return any(
-            h5py.h5a.exists(file.id, key.encode(), obj_name=name.encode())
-            and not np.all(file[name].attrs[key] == neutral)
-            for key, neutral in (("scale_factor", 1), ("add_offset", 0))
-        )
+        self._dtype, whole = dtype, self._whole or field.whole
+        found = conventions.of_dataset(self._file, name, field, dtype, whole, encoding)
+        if found.is_corrected:
+            self._survey.corrected.add(key)
+        if found.by_default:
+            self._survey.decoded.add(key)
+        return found.decoding
 
     def _attribute(self, field: Field) -> Any:
         assert field.attr is not None

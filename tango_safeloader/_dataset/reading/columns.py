@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tango_safeloader._dataset.choosing.joins import Join
+from tango_safeloader._dataset.files.conventions import Packing
 from tango_safeloader._dataset.files.paths import file_path
 from tango_safeloader._dataset.files.sources import Sources
 from tango_safeloader._dataset.reading.tracks import Batch, TrackReader
@@ -26,7 +28,7 @@ class Column:
     """A batch is read in three stages, so that each of its files is opened once for all fields."""
 
     def __init__(self, sources: Sources, key: str) -> None:
-        self.sources, self.key, self.field = sources, key, sources.fields[key]
+        self.sources, self.key, self.field = sources, key, sources.fields[key].as_read
 
     def start(self, batch: Batch, allocate: Allocate) -> tuple[Any, Any]:
         """The empty column, and the ``out`` through which to fill it."""
@@ -49,11 +51,14 @@ class Column:
 
 
 class OriginColumn(Column):
-    """Where each sample came from: its file, group or row."""
+    """Where each sample came from: its file, group, row or crop."""
 
     def finish(self, batch: Batch, column: Any) -> Any:
         if self.field.origin == "row":
             return batch.rows.copy()
+        if self.field.origin == "crop":
+            assert batch.corners is not None
+            return batch.corners.copy()
         if self.field.origin == "group":
             return [self.sources.groups[source] for source in batch.sources.tolist()]
         files = self.sources.file_of[batch.sources].tolist()
@@ -85,8 +90,9 @@ class DatasetColumn(Column):
         self.reader = TrackReader(sources, sources.track_of[key], window, crop)
         self._has_window = window is not None
         field = self.field
-        self._converts = bool(field.column or field.unpack or field.dtype)
-        self._cast_suffices = not (field.column or field.unpack or field.dtype == "str")
+        unpacks = field.unpack is not False
+        self._converts = bool(field.column or unpacks or field.dtype)
+        self._cast_suffices = not (field.column or unpacks or field.dtype == "str")
         self._dtype = np.dtype(field.dtype) if field.dtype and self._cast_suffices else None
 
     def start(self, batch: Batch, allocate: Allocate) -> tuple[Any, Any]:
@@ -103,8 +109,10 @@ class DatasetColumn(Column):
         if not self._converts or (self._cast_suffices and type(column) is not list):
             return column
         decodings = self._details(batch)
-        if self.field.unpack and type(column) is not list and len(set(decodings)) == 1:
-            return convert(self.field, decodings[0], column)
+        if type(column) is not list and len(set(decodings)) == 1:
+            unpack = decodings[0] and decodings[0].unpack
+            if isinstance(unpack, Packing):
+                return convert(self.field, decodings[0], column)
         pairs = zip(decodings, column, strict=True)
         return [convert(self.field, *pair, self._has_window) for pair in pairs]
 
@@ -126,7 +134,9 @@ class RaggedColumn(Column):
         self._offsets = TrackReader(
             sources, track + 1, None if sources.whole else (window or 1) + 1
         )
-        self._converts = bool(self.field.column or self.field.unpack or self.field.dtype)
+        self._converts = bool(
+            self.field.column or self.field.unpack is not False or self.field.dtype
+        )
 
     def start(self, batch: Batch, allocate: Allocate) -> tuple[Any, Any]:
         return (values := [None] * len(batch.rows)), values
@@ -162,15 +172,31 @@ class RaggedColumn(Column):
         return bounds.reshape(len(bounds), -1)
 
 
-def make_columns(
-    sources: Sources, window: int | None, crops: dict[str, tuple[int, ...]]
-) -> dict[str, Column]:
-    columns: dict[str, Column] = {}
-    for key, field in sources.fields.items():
-        if not field.reads_dataset:
-            columns[key] = (AttributeColumn if field.attr else OriginColumn)(sources, key)
-        elif field.offsets:
-            columns[key] = RaggedColumn(sources, key, window)
-        else:
-            columns[key] = DatasetColumn(sources, key, window, crops.get(key, ()))
-    return columns
+class JoinedColumn(Column):
+    """A column of the table that the samples are joined to."""
+
+    def __init__(self, sources: Sources, key: str, window: int | None, join: Join) -> None:
+        super().__init__(sources, key)
+        self._rows, self._values = join.rows, join.values_of(self.field)
+        self._steps = None if window is None or join.rows.by_source else np.arange(window)
+
+    def finish(self, batch: Batch, column: Any) -> Any:
+        places = batch.sources
+        if not self._rows.by_source:
+            places = self.sources.starts[places] + batch.rows
+        places = places if self._steps is None else places[:, None] + self._steps
+        values = self._values[self._rows.values[places]]
+        return list(values) if values.dtype == object else values
+
+
+def make_column(
+    sources: Sources, key: str, window: int | None, crop: tuple[int, ...], join: Join | None
+) -> Column:
+    field = sources.fields[key]
+    if field.table and join:
+        return JoinedColumn(sources, key, window, join)
+    if not field.reads_dataset:
+        return (AttributeColumn if field.attr else OriginColumn)(sources, key)
+    if field.offsets:
+        return RaggedColumn(sources, key, window)
+    return DatasetColumn(sources, key, window, crop)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tango_safeloader._dataset.files.anndata_arrays import EncodedArray
 from tango_safeloader._dataset.files.lookup import full_name
 from tango_safeloader._dataset.files.sources import Sources
 from tango_safeloader._hdf5.arrays import Array
@@ -76,6 +77,8 @@ class TrackReader:
         self._forms, self._form_of = list(numbers), np.array([numbers[form] for form in forms])
         self._rows_of_files = window is None and not (self.track.whole or sources.has_groups)
         self._names: dict[int, str] = {}
+        keys = (key for key, first in sources.track_of.items() if first == number)
+        self._encoded_key = next(keys, None) if sources.is_encoded else None
 
     def form(self, sources: np.ndarray) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
         """The shape and type of these sources' samples, if they are numbers and all agree."""
@@ -84,9 +87,13 @@ class TrackReader:
         forms = self._form_of[self._sources.layout_of[sources]]
         return None if np.count_nonzero(forms != forms[0]) else self._forms[forms[0]]
 
-    def array(self, file: HDF5File, source: int) -> Array:
+    def array(self, file: HDF5File, source: int) -> Any:
+        """An ``Array``, or what reads as one."""
         if (name := self._names.get(source)) is None:
             name = self._names[source] = full_name(self._sources.groups[source], self.track.name)
+        decoding = self._encoded_key and self._sources.details[self._encoded_key][source]
+        if decoding and decoding.encoding:
+            return EncodedArray(decoding.encoding, file, self._sources.cache())
         return Array(file, name, self._sources.cache())
 
     def read(self, file: HDF5File, batch: Batch, out: Any) -> None:

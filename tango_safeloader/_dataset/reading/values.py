@@ -1,4 +1,4 @@
-"""From what a file stores to what a sample holds: attributes, text, and packed numbers."""
+"""From what a file stores to what a sample holds: attributes, text, and the dtype asked for."""
 
 from typing import Any, NamedTuple
 
@@ -39,55 +39,25 @@ def objects(values: Any) -> np.ndarray:
     return np.fromiter(values, object)
 
 
-class Packing(NamedTuple):
-    """The attributes by which netCDF stores fractions as small integers."""
-
-    scale: Any
-    offset: Any
-    missing: tuple[Any, ...]
-    unsigned: bool
-    dtype: np.dtype[Any]
-    """The type of the attributes, and so the narrowest that the values may have."""
-
-    @classmethod
-    def of(cls, attrs: h5py.AttributeManager) -> "Packing":
-        def number(name: str, default: Any) -> Any:
-            value = attribute(attrs[name]) if name in attrs else default
-            if not isinstance(value, np.number):
-                raise InputError(f"its attribute {name} must be one number; it is {value!r}.")
-            return value
-
-        scale, offset = number("scale_factor", np.float32(1)), number("add_offset", np.float32(0))
-        markers = [np.ravel(attrs[n]) for n in ("_FillValue", "missing_value") if n in attrs]
-        missing = tuple(
-            value for values in markers if values.dtype.kind in "iuf" for value in values
-        )
-        unsigned = str(attribute(attrs.get("_Unsigned", ""))).lower() == "true"
-        return cls(
-            scale, offset, missing, unsigned, np.result_type(np.float32, scale.dtype, offset.dtype)
-        )
-
-    def unpack(self, stored: Any) -> Any:
-        stored = np.asarray(stored)
-        # A marker such as 1e20 may be written more precisely than the floats that it stands among.
-        markers = np.array(self.missing, stored.dtype if stored.dtype.kind == "f" else None)
-        missing = np.isin(stored, markers)
-        if self.unsigned and stored.dtype.kind == "i":
-            stored = stored.view(stored.dtype.str.replace("i", "u"))
-            missing |= np.isin(stored, markers)
-        values = stored.astype(np.result_type(self.dtype, stored.dtype))
-        values *= self.scale
-        values += self.offset
-        values[missing] = np.nan
-        return values[()]
+def stacked(column: Any) -> np.ndarray:
+    """Values as one array: of numbers if they are alike, and else of objects."""
+    if isinstance(column, np.ndarray):
+        return column
+    numbers = all(
+        isinstance(v, (np.ndarray, np.generic)) and v.dtype.kind in "biufc" for v in column
+    )
+    return np.array(column) if numbers and len({v.shape for v in column}) == 1 else objects(column)
 
 
 class Decoding(NamedTuple):
     """What a field needs to know of one dataset to give its values."""
 
-    packing: Packing | None = None
+    unpack: Any = None
+    """A function from the stored values to those that they stand for."""
     characters: bool = False
     """The numbers are MATLAB's text: one UTF-16 code for each character."""
+    encoding: Any = None
+    """The ``Encoding`` of an array that AnnData keeps in several datasets."""
 
 
 def convert(field: Field, decoding: Decoding | None, value: Any, window: bool = False) -> Any:
@@ -102,14 +72,15 @@ def convert(field: Field, decoding: Decoding | None, value: Any, window: bool = 
         # Unless `axis` has put MATLAB's rows first, they are along the last axis.
         texts = objects(map(_from_codes, value if field.axis or window else value.T))
         return texts if window or len(texts) > 1 else texts[0]
-    if field.dtype == "str":
-        return as_text(value)
+    unpack = decoding and decoding.unpack
+    if field.dtype == "str" or unpack is as_text:
+        return (unpack or as_text)(value)
     if isinstance(value, np.ndarray) and value.dtype == object and (field.dtype or field.unpack):
         plain = Field(field.name, field.dtype, unpack=field.unpack)
         rows = (convert(plain, decoding, row) for row in value.reshape(-1))
         return objects(rows).reshape(value.shape)
-    if decoding and decoding.packing:
-        value = decoding.packing.unpack(value)
+    if unpack:
+        value = unpack(value)
     return value.astype(field.dtype, copy=False) if field.dtype else value
 
 

@@ -1,255 +1,247 @@
-"""Dividing a dataset by fractions, so that what belongs together stays in one split."""
+"""Dividing a table's samples by fractions and folds, so that what belongs together stays so."""
 
 import math
-import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from tango_safeloader._dataset.choosing.matching import shown
+from tango_safeloader._dataset.choosing.scans import parse_key_field
 from tango_safeloader._dataset.fields import Field
-from tango_safeloader._dataset.files.lookup import group_identity, natural_order, opened
-from tango_safeloader._dataset.files.paths import file_path
-from tango_safeloader._dataset.files.sources import Sources
-from tango_safeloader._dataset.reading.columns import as_array
-from tango_safeloader._dataset.reading.values import as_text
-from tango_safeloader._dataset.samples import ALL, Samples
+from tango_safeloader._dataset.samples import Samples
+from tango_safeloader._dataset.splitting import dealing, time_order
+from tango_safeloader._dataset.splitting.dealing import Strata
+from tango_safeloader._dataset.splitting.units import Units, runs_of, units_of
 from tango_safeloader._dataset.table import Table
 from tango_safeloader._util import machine
 from tango_safeloader._util.errors import InputError, did_you_mean
-from tango_safeloader._util.inputs import located
+from tango_safeloader._util.inputs import flag, integer, located
 
 KEYWORDS = ("row", "file", "group", "order")
-_FIRST_IN_ORDER = ("train", "validation", "test")
+TRAIN, VALIDATION = FOLDED = ("train", "validation")
 _BYTES_TO_DEAL = 16  # For each sample: its place in a permutation, and in a split.
 _ALWAYS_TRIED_BYTES = 4 << 30
+_MOST_COUNTS = 10**7  # Of a class in a unit.
 
 
-class Share(NamedTuple):
-    """A split is the samples of some ranges of rows, or those at ``indices`` among them."""
+@dataclass(frozen=True)
+class Rule:
+    """The keys that say how samples are divided."""
 
-    ranges: np.ndarray | None
-    stride: int
-    indices: np.ndarray | None = None
+    by: str | Field | None
+    seed: int
+    stratify: Field | None
+    folds: int
+    """0 if there are none."""
+    fold: int
+    allow_overlap: bool
 
-
-def parse_split_by(split_by: Any) -> str | Field | None:
-    if split_by is None or (isinstance(split_by, str) and split_by in KEYWORDS):
-        return split_by
-    with located("split_by"):
-        if not isinstance(split_by, (str, Mapping, Field)):
-            raise InputError(
-                f"expected one of {', '.join(KEYWORDS)}, or a field; got {split_by!r}."
-            )
-        field = Field.parse(split_by)
-        if field.offsets or field.origin == "row":
-            raise InputError(f"a ragged field or a row's number cannot be used; got {split_by!r}.")
-    return field
-
-
-def require_split_by(split_by: Any, samples_are_related: bool) -> None:
-    if split_by is None and samples_are_related:
-        raise InputError(
-            "With groups or window, fractions need a split_by, or related samples would land in "
-            "both train and test. Choose what the fractions divide: 'group' or 'file' keeps each "
-            "whole; a field such as {attr: 'subject'} keeps equal values together; 'order' takes "
-            "consecutive ranges of each source, as for a time series; 'row' deals single samples."
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Rule":
+        by, stratify, folds, fold = (given[k] for k in ("split_by", "stratify", "folds", "fold"))
+        if by is not None and not (isinstance(by, str) and by in KEYWORDS):
+            with located("split_by"):
+                if not isinstance(by, (str, Mapping, Field)):
+                    raise InputError(
+                        f"expected one of {', '.join(KEYWORDS)}, or a field; got {by!r}."
+                    )
+                if (by := parse_key_field(by)).origin == "row":
+                    raise InputError(f"a row's number cannot be used; got {by.spec()!r}.")
+        with located("stratify"):
+            stratify = None if stratify is None else parse_key_field(stratify)
+            if stratify and by == "order":
+                raise InputError("it cannot go with split_by 'order', which leaves no choice.")
+        if (folds is None) != (fold is None):
+            raise InputError("folds and fold go together, as in folds: 5, fold: 0.")
+        folds, fold = (
+            (0, 0) if folds is None else (integer("folds", folds, 2), integer("fold", fold))
         )
+        if fold >= max(folds, 1):
+            raise InputError(f"fold counts from 0, so it must be less than {folds}; got {fold}.")
+        overlap = flag("allow_overlap", given["allow_overlap"])
+        return cls(by, integer("seed", given["seed"]), stratify, folds, fold, overlap)
+
+    def require_choice(self, has_related_samples: bool, files: int, concatenate: Any) -> None:
+        """Refuse to guess what belongs together."""
+        if self.by is None and (has_related_samples or files > 1):
+            raise InputError(
+                f"With {'groups or window' if has_related_samples else f'{files:,} files'}, "
+                "fractions need a split_by, or related samples would land in both train and test. "
+                "Choose what the fractions divide: 'group' or 'file' keeps each whole; a field "
+                "such as {attr: 'subject'} keeps equal values together; 'order' takes consecutive "
+                "ranges, as for a time series; 'row' deals single samples."
+            )
+        if self.by == "order" and files > 1 and concatenate is None:
+            raise InputError(
+                f"split_by 'order' over {files:,} files needs concatenate: true if they continue "
+                "each other, as years do, or false to cut each one."
+            )
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a table is divided into. A split is one part, or with folds several."""
+
+    fractions: list[float]
+    titles: list[str]
+    of_split: dict[str, list[int]]
+
+    @classmethod
+    def of(cls, fractions: Mapping[str, float], rule: Rule) -> "Parts":
+        rest, folds = 1 - math.fsum(fractions.values()), rule.folds
+        if rule.by == "order":
+            # Each fold validates on the block after all that it trains on.
+            names, blocks = time_order.in_time_order(fractions, bool(folds)), folds and folds + 1
+            splits = {name: [blocks + place] for place, name in enumerate(names)}
+            if folds:
+                splits |= {TRAIN: list(range(rule.fold + 1)), VALIDATION: [rule.fold + 1]}
+            return cls([rest / (folds + 1)] * blocks + [fractions[n] for n in names], [], splits)
+        names = sorted(fractions)  # jsonnet sorts keys and YAML does not.
+        splits = {name: [place] for place, name in enumerate(names)}
+        if folds:
+            others = [len(names) + fold for fold in range(folds) if fold != rule.fold]
+            splits |= {TRAIN: others, VALIDATION: [len(names) + rule.fold]}
+        titles = [f"split {name!r}" for name in names] + [f"fold {n}" for n in range(folds)]
+        return cls([fractions[n] for n in names] + [rest / (folds or 1)] * folds, titles, splits)
+
+    def deal(self, count: int, seed: int, strata: Strata | None, what: str) -> np.ndarray:
+        parts = dealing.deal(count, self.fractions, seed, strata)
+        sizes = np.append(dealing.counted(parts), [0] * len(self.titles))
+        for title, fraction, size in zip(self.titles, self.fractions, sizes, strict=False):
+            if not size:
+                raise InputError(f"{title} would be empty: {fraction:g} of {count} {what}.")
+        return parts
+
+    def is_in(self, split: str) -> np.ndarray:
+        """For each part, and then for what is left over, whether the split has it."""
+        return np.isin(np.arange(len(self.fractions) + 1), self.of_split[split])
 
 
 def divide(
-    table: Table, fractions: Mapping[str, float], strides: Mapping[str, int], by: Any, seed: int
-) -> dict[str, Share]:
-    window, ranges = table.samples.window, table.samples.ranges
-    by = parse_split_by(by)
-    require_split_by(by, window is not None or table.sources.has_groups)
-    if by in (None, "row"):
-        shares = _by_sample(table, fractions, strides, seed)
-    elif by == "order":
-        shares = _by_order(table, fractions, strides)
-    else:
-        runs, labels, what = _labelled(table, by)
-        units = _deal(int(labels.max(initial=-1)) + 1, fractions, seed, what)
-        shares = {}
-        for name in fractions:
-            chosen = runs[np.isin(labels, units[name])]
-            shares[name] = Share(chosen, strides[name])
-            if window is None and len(runs) > len(ranges):
-                shares[name] = _rows_in(table, chosen, strides[name])
-    for name, share in shares.items():
-        samples = Samples(ranges if share.ranges is None else share.ranges, window, share.stride)
-        samples.require_some(name)
-        if share.indices is not None and not len(share.indices):
-            raise InputError(f"split {name!r} would be empty with a stride of {strides[name]}.")
-    return shares
+    table: Table, fractions: Mapping[str, float], strides: Mapping[str, int], rule: Rule
+) -> dict[str, Samples]:
+    """The samples of each split in ``strides``: those with a fraction, and those of a fold."""
+    sources = table.sources
+    related = table.samples.window is not None or sources.has_groups
+    rule.require_choice(related, len(sources.files), sources.concatenate)
+    if rule.folds > max(table.samples.starts[-1], 1):
+        raise InputError(
+            f"{rule.folds:,} folds are more than the {table.samples.starts[-1]:,} rows."
+        )
+    parts = Parts.of(fractions, rule)
+    if rule.by in (None, "row"):
+        return _by_sample(table, parts, strides, rule)
+    return (_by_order if rule.by == "order" else _by_unit)(table, parts, strides, rule)
 
 
-def _deal(
-    count: int, fractions: Mapping[str, float], seed: int, what: str
-) -> dict[str, np.ndarray]:
-    """Each split's share of ``range(count)``. numpy never changes ``RandomState``'s stream."""
-    names = sorted(fractions)  # jsonnet sorts keys and YAML does not.
-    ends = np.rint(np.cumsum([fractions[name] for name in names]) * count).astype(int)
-    pieces = np.split(np.random.RandomState(seed % 2**32).permutation(count), ends)
-    for name, piece in zip(names, pieces, strict=False):
-        if not len(piece):
-            raise InputError(
-                f"split {name!r} would be empty: {fractions[name]:g} of {count} {what}."
-            )
-    return {name: np.sort(piece) for name, piece in zip(names, pieces, strict=False)}
+def units_by(table: Table, by: Any, key: str) -> Units:
+    try:
+        with located(key):
+            return units_of(table, by)
+    except InputError as error:
+        if (
+            key == "split_by"
+            and isinstance(by, Field)
+            and (hint := did_you_mean(by.spec(), KEYWORDS))
+        ):
+            raise InputError(f"split_by: unknown choice {by.name!r}.{hint}") from error
+        raise
+
+
+def classes_of(table: Table, samples: Samples, classes: Units) -> np.ndarray:
+    """Each sample's class, which is that of its first row."""
+    blocks = (classes.of_row.at(table.sources, firsts) for _, firsts in samples.blocks())
+    return np.concatenate([classes.of_row.values[:0], *blocks])
 
 
 def _by_sample(
-    table: Table, fractions: Mapping[str, float], strides: Mapping[str, int], seed: int
-) -> dict[str, Share]:
+    table: Table, parts: Parts, strides: Mapping[str, int], rule: Rule
+) -> dict[str, Samples]:
     """The samples at a stride that divides all the splits' are dealt out. Each keeps its own."""
-    samples = Samples(table.samples.ranges, table.samples.window, math.gcd(*strides.values()))
-    if samples.length * _BYTES_TO_DEAL > max(machine.available_memory(), _ALWAYS_TRIED_BYTES):
+    samples = table.samples.within(table.samples.ranges, math.gcd(*strides.values()))
+    count, what = samples.count(), "rows" if samples.window is None else "samples"
+    if count * _BYTES_TO_DEAL > max(machine.available_memory(), _ALWAYS_TRIED_BYTES):
         raise InputError(
-            f"there is not enough memory to deal out {samples.length:,} samples one by one. Use "
+            f"there is not enough memory to deal out {count:,} samples one by one. Use "
             "split_by 'order', 'group' or 'file', which need none for each sample."
         )
-    dealt = _deal(samples.length, fractions, seed, "rows" if samples.window is None else "samples")
-    shares = {}
-    for name in fractions:
-        indices = dealt[name]
-        if (step := strides[name] // samples.stride) > 1:
-            first = samples.first_indices[samples.first_indices.searchsorted(indices, "right") - 1]
-            indices = indices[(indices - first) % step == 0]
-        shares[name] = Share(table.ranges, samples.stride, indices)
-    return shares
+    strata = None
+    if rule.stratify:
+        classes = units_by(table, rule.stratify, "stratify")
+        strata = Strata(classes_of(table, samples, classes))
+        _require_enough(dealing.counted(strata.of_unit), classes, parts, what)
+    dealt = parts.deal(count, rule.seed, strata, what)
+
+    def at_stride(taken: Samples, stride: int) -> Samples:
+        firsts, step = taken.first_indices, stride // taken.stride
+
+        def is_on_step(numbers: np.ndarray, _: np.ndarray) -> np.ndarray:
+            return (numbers - firsts[firsts.searchsorted(numbers, "right") - 1]) % step == 0
+
+        return taken.picking(is_on_step) if step > 1 else taken
+
+    return {n: at_stride(samples.at(parts.is_in(n)[dealt]), each) for n, each in strides.items()}
 
 
 def _by_order(
-    table: Table, fractions: Mapping[str, float], strides: Mapping[str, int]
-) -> dict[str, Share]:
+    table: Table, parts: Parts, strides: Mapping[str, int], rule: Rule
+) -> dict[str, Samples]:
     if table.sources.whole:
         raise InputError(
             "split_by 'order' divides a source's rows, which window 'all' keeps together."
         )
-    names = [name for name in _FIRST_IN_ORDER if name in fractions]
-    names += sorted(set(fractions) - set(names))
-    sources, starts, stops = table.samples.ranges.T
-    portions = np.cumsum([0, *(fractions[name] for name in names)])
-    borders = np.minimum(
-        stops, starts + np.rint(np.outer(portions, stops - starts)).astype(np.int64)
-    )
-    ranges = {
-        name: np.column_stack([sources, borders[number], borders[number + 1]])
-        for number, name in enumerate(names)
-    }
-    return {name: Share(ranges[name], strides[name]) for name in fractions}
+    samples = table.samples
+    borders, shares = time_order.cut(samples, parts.fractions), {}
+    for name, stride in strides.items():
+        own = parts.of_split[name]
+        ranges = np.column_stack([samples.sources, borders[own[0]], borders[own[-1] + 1]])
+        shares[name] = samples.within(ranges, stride)
+    return shares
 
 
-def _rows_in(table: Table, runs: np.ndarray, stride: int) -> Share:
-    """Single rows as indices, which take less room than runs that may each be one row long."""
-    rows = Samples(runs, None, 1)
-    sources, rows_of_source = rows.locate(np.arange(rows.length))
-    whole = Samples(table.samples.ranges, None, stride)
-    first_of_source = np.cumsum(table.sources.lengths) - table.sources.lengths
-    range_starts = first_of_source[whole.sources] + whole.first_rows
-    positions = first_of_source[sources] + rows_of_source
-    ranges = range_starts.searchsorted(positions, "right") - 1
-    steps, between = np.divmod(positions - range_starts[ranges], stride)
-    return Share(table.ranges, stride, (whole.first_indices[ranges] + steps)[between == 0])
+def _by_unit(
+    table: Table, parts: Parts, strides: Mapping[str, int], rule: Rule
+) -> dict[str, Samples]:
+    units, samples = units_by(table, rule.by, "split_by"), table.samples
+    what = f"values of {rule.by.spec()!r}" if isinstance(rule.by, Field) else f"{rule.by}s"
+    strata = _strata_of(table, units, rule.stratify, parts, what) if rule.stratify else None
+    dealt = np.append(parts.deal(len(units.names), rule.seed, strata, what), len(parts.fractions))
+    # Single rows are listed, which takes less room than runs that may each be one row long.
+    are_listed = samples.window is None and not units.of_row.by_source
+    runs, of_run = (samples.ranges, None) if are_listed else runs_of(table, units.of_row)
+
+    def share(has_unit: np.ndarray, stride: int) -> Samples:
+        if are_listed:
+            return samples.within(runs, stride).picking(
+                lambda _, at: has_unit[units.of_row.values[at]]
+            )
+        return samples.within(runs[has_unit[of_run]], stride)
+
+    return {name: share(parts.is_in(name)[dealt], stride) for name, stride in strides.items()}
 
 
-def _labelled(table: Table, by: Any) -> tuple[np.ndarray, np.ndarray, str]:
-    """Ranges of rows, the number of the unit that each belongs to, and what units are called."""
-    sources, ranges = table.sources, table.samples.ranges
-    if isinstance(by, Field):
-        with located("split_by"):
-            runs, texts = _runs_of_field(table, by)
-        numbers = {text: n for n, text in enumerate(sorted(set(texts), key=natural_order))}
-        return (
-            runs,
-            np.array([numbers[text] for text in texts], np.int64),
-            f"values of {by.spec()!r}",
-        )
-    identities = _identities(sources, by == "group" and sources.has_groups)
-    units = [identities[source] for source in ranges[:, 0].tolist()]
-    number_of = {unit: number for number, unit in enumerate(dict.fromkeys(units))}
-    return ranges, np.array([number_of[unit] for unit in units], np.int64), f"{by}s"
+def _strata_of(table: Table, units: Units, field: Field, parts: Parts, what: str) -> Strata:
+    """A unit counts as the class of its own that the fewest units have."""
+    classes = units_by(table, field, "stratify")
+    if len(units.names) * len(classes.names) > _MOST_COUNTS:
+        raise InputError(f"stratify: {len(classes.names):,} different values are too many classes.")
+    rows = np.zeros((len(units.names), len(classes.names)), np.int64)
+    for _, positions in table.samples.rows().blocks():
+        np.add.at(rows, tuple(u.of_row.at(table.sources, positions) for u in (units, classes)), 1)
+    holders = np.count_nonzero(rows, 0)
+    _require_enough(holders, classes, parts, what)
+    by_rarity = np.lexsort((rows.sum(0), holders))
+    rarest = by_rarity[(rows[:, by_rarity] > 0).argmax(1)]
+    return Strata(rarest, rows[np.arange(len(rows)), rarest] / np.maximum(rows.sum(1), 1))
 
 
-def _identities(sources: Sources, of_groups: bool) -> list[Any]:
-    """Each source's file or group. One that has two names, by a link, must not be in two splits."""
-    found: list[Any] = []
-    for number, file in enumerate(sources.files):
-        path = os.path.realpath(path) if os.path.isabs(path := file_path(file)) else str(number)
-        groups = sources.groups[sources.in_file(number)]
-        if of_groups:
-            with opened(file) as real:
-                found += [group_identity(real, group, path) for group in groups]
-        else:
-            found += [path] * len(groups)
-    return found
-
-
-def _runs_of_field(table: Table, field: Field) -> tuple[np.ndarray, list[str]]:
-    """The ranges of rows over which a field keeps one value, and each value as text."""
-    sources, pieces, texts = table.sources, [np.zeros((0, 3), np.int64)], []
-    try:
-        probe = Table(sources.with_field(field), ALL)
-    except InputError as error:
-        if (keyed := sources.fields.get(field.name or "", field)).spec() != field.spec():
-            error.message += f" For the field {field.name!r}, write split_by: {keyed.spec()!r}."
-        elif hint := did_you_mean(field.spec(), KEYWORDS):
-            raise InputError(f"unknown choice {field.name!r}.{hint}") from error
-        raise
-    try:
-        for source, start, stop in table.samples.ranges.tolist():
-            value = probe.read(np.array([source]), as_array)[0][0]
-            if not (field.reads_dataset and np.ndim(value)) or np.size(value) == 1:
-                pieces.append(np.array([[source, start, stop]]))
-                texts.append(_label(value))
-            elif sources.whole:
-                pieces.append(np.array([[source, start, stop]]))
-                texts.append(_only_label(value, field, sources.where(source)))
-            elif len(value) != sources.lengths[source]:
-                raise InputError(
-                    f"{field.name!r} in {sources.where(source)} has {len(value):,} rows, and the "
-                    f"fields have {sources.lengths[source]:,}. It needs one value, or one for each."
-                )
-            elif start < stop:
-                firsts = _run_starts(value[start:stop]) + start
-                stops = np.append(firsts[1:], stop)
-                pieces.append(np.column_stack([np.full_like(firsts, source), firsts, stops]))
-                texts += _labels(value[firsts])
-    finally:
-        probe.sources.close()
-    return np.concatenate(pieces), texts
-
-
-def _run_starts(rows: np.ndarray) -> np.ndarray:
-    if rows.dtype.hasobject:
-        rows = np.array(_labels(rows))
-    same = rows[1:] == rows[:-1]
-    if rows.dtype.kind in "fc":
-        same |= np.isnan(rows[1:]) & np.isnan(rows[:-1])
-    return np.flatnonzero(np.append(True, ~same.all(axis=tuple(range(1, same.ndim)))))
-
-
-def _labels(rows: np.ndarray) -> list[str]:
-    if rows.dtype.hasobject or rows.ndim > 1:
-        return list(map(_label, rows))
-    distinct, places = np.unique(rows, return_inverse=True)
-    return np.array(list(map(_label, distinct)), object)[places].tolist()
-
-
-def _only_label(rows: np.ndarray, field: Field, where: str) -> str:
-    if len(labels := sorted(set(_labels(rows)), key=natural_order)) != 1:
+def _require_enough(counts: np.ndarray, classes: Units, parts: Parts, what: str) -> None:
+    names, needed = list(classes.names.values()), len(parts.fractions)
+    if len(small := np.flatnonzero((counts > 0) & (counts < needed))):
         raise InputError(
-            f"with window 'all', {field.name!r} in {where} needs one value, and has "
-            f"{len(labels):,}: {labels[:5]}."
+            f"stratify: each class needs {needed} {what}, one for each split or fold, and there "
+            f"are fewer for {shown(names[n] for n in small)}: {names[small[0]]!r} has "
+            f"{counts[small[0]]}. Leave such a class out with where, or use fewer splits."
         )
-    return labels[0]
-
-
-def _label(value: Any) -> str:
-    """One text for one value, however its writer stored it: 7, 7.0, "7", b"7" and [7] agree."""
-    if isinstance(value, np.ndarray):
-        return "\0".join(map(_label, value.reshape(-1)))
-    if isinstance(value, (float, np.floating)) and float(value).is_integer():
-        return str(int(value))
-    return as_text(value)

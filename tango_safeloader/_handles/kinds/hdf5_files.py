@@ -139,6 +139,9 @@ def open_file(recipe: Recipe) -> h5py.File:
             options.pop("swmr", None)
             with suppress(OSError):
                 return open_file_object(open(name, "rb"), options)
+    with suppress(OSError), open(stamp.path, "rb") as file:
+        if file.read(4) in (b"CDF\x01", b"CDF\x02", b"CDF\x05"):
+            failure = OSError("it is a classic netCDF-3 file. Convert it: nccopy -k nc4 OLD NEW")
     raise HandleError(f"Cannot open {name} as an HDF5 file: {failure}") from None
 
 

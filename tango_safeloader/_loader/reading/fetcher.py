@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
 
 from tango_safeloader._loader.collate import reads_columns
-from tango_safeloader._loader.columnar import ColumnarView
+from tango_safeloader._loader.columnar import SUBSETS, ColumnarView
 from tango_safeloader._loader.reading.comparison import summarize
 from tango_safeloader._loader.reading.failures import Failure, failing_alone, unlike_the_rest
 from tango_safeloader._loader.reading.ownership import owned
@@ -194,7 +193,7 @@ class Fetcher:
 
 def _has_getitems(dataset: Any) -> bool:
     """A ``Subset`` has it whether or not there is anything to gain."""
-    while type(dataset := without_portable(dataset)) is Subset:
+    while type(dataset := without_portable(dataset)) in SUBSETS:
         dataset = dataset.dataset
     return bool(getattr(dataset, "__getitems__", None))
 

@@ -1,10 +1,13 @@
-"""The digest of a file's content, remembered between runs."""
+"""The digest of a file's content, and other costly figures, remembered between runs."""
 
+import json
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from tango.common.tqdm import Tqdm
@@ -30,13 +33,21 @@ def content_digests(paths: list[str]) -> list[str]:
                         bar.update(len(block))
                 digests[path] = digest.hexdigest()
                 if _settled(stats[path], started):
-                    _remember(path, stats[path], digests[path])
+                    _write(_record(path), f"{_version(stats[path])} {digests[path]}")
     return [digests[path] for path in paths]
 
 
 def stat_digest(path: str) -> str:
     stat = os.stat(path)
     return f"{path} {stat.st_size} {stat.st_mtime_ns}"
+
+
+def remembered(question: str, find_out: Callable[[], Any]) -> Any:
+    """What ``find_out`` gave, as JSON, when this question was last asked."""
+    with suppress(OSError, ValueError):
+        return json.loads(_record(question).read_text())
+    _write(_record(question), json.dumps(answer := find_out()))
+    return answer
 
 
 def _version(stat: os.stat_result) -> str:
@@ -65,10 +76,9 @@ def _recall(path: str, stat: os.stat_result) -> str:
     return ""
 
 
-def _remember(path: str, stat: os.stat_result, digest: str) -> None:
-    record = _record(path)
+def _write(record: Path, text: str) -> None:
     with suppress(OSError):  # A read-only home costs only time.
         record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=record.parent, delete=False) as file:
-            file.write(f"{_version(stat)} {digest}")
+            file.write(text)
         os.replace(file.name, record)

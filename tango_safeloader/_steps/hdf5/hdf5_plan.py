@@ -4,70 +4,117 @@ import json
 import os
 import posixpath
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tango_safeloader._dataset.cropping import Crop
-from tango_safeloader._dataset.dataset import dataset_of
-from tango_safeloader._dataset.fields import Field, parse_fields
+import xxhash
+
+from tango_safeloader._dataset.choosing.conditions import Chooser, Condition
+from tango_safeloader._dataset.dataset_spec import DatasetSpec
+from tango_safeloader._dataset.fields import Field
 from tango_safeloader._dataset.files.links import files_behind
 from tango_safeloader._dataset.files.lookup import full_name
 from tango_safeloader._dataset.files.paths import expand_paths, file_proxies
-from tango_safeloader._dataset.files.sources import Surveys, parse_groups, survey_field, survey_file
-from tango_safeloader._dataset.samples import ALL, parse_stride, parse_window
-from tango_safeloader._dataset.splitting.division import parse_split_by, require_split_by
+from tango_safeloader._dataset.files.sources import (
+    Surveys,
+    parse_groups,
+    resolve_field,
+    survey_field,
+    survey_file,
+)
+from tango_safeloader._dataset.samples import ALL
+from tango_safeloader._dataset.splitting import time_order
+from tango_safeloader._dataset.splitting.division import Rule
 from tango_safeloader._dataset.splitting.split_specs import Split, read_splits
+from tango_safeloader._dataset.splitting.splits import keys_to_measure, make_splits, training_split
 from tango_safeloader._dataset.table import Table
-from tango_safeloader._util.errors import InputError, MissingFileError
-from tango_safeloader._util.inputs import integer, located
+from tango_safeloader._util.errors import MissingFileError
+from tango_safeloader._util.inputs import located
 
 
-class SplitPlan(NamedTuple):
-    """One split, with the step's options wherever it has none of its own."""
+class Reading(NamedTuple):
+    """What one split's values come from."""
 
-    path: Any
-    fields: dict[str, Field]
-    groups: tuple[str, ...] | None
-    stride: int
-    crop: Crop | None
-    fraction: float | None
-    transform: Any
-    """As it is written: a function, or a config's name for one."""
+    files: list[str]
+    """Each file that HDF5 opens for it."""
+    corrected: list[str]
+    """The fields whose values the files' attributes make other than those that are stored."""
 
 
 class HDF5Plan:
-    """Making one checks all that can be checked without the files, and opens none."""
+    """Making one checks all that can be checked without the HDF5 files, and opens none."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self._given = given
-        self._fields, self._groups = parse_fields(given["fields"]), parse_groups(given["groups"])
-        self._window = parse_window(given["window"])
-        self._stride = parse_stride(given["stride"], self._window)
-        self._crop = Crop.parse(given["crop"])
-        self._seed, self._split_by = (
-            integer("seed", given["seed"]),
-            parse_split_by(given["split_by"]),
+        self._path, spec, self._rule = given["path"], DatasetSpec.parse(given), Rule.parse(given)
+        self.splits = read_splits(
+            self._path, given["splits"], self._rule, spec.window, spec.stride, spec.crop
         )
-        self._written = read_splits(given["path"], given["splits"])
-        self.splits = {}
-        for name, split in self._written.items():
+        self.paths = {name: split.path for name, split in self.splits.items()}
+        self._specs = {}
+        for name, split in self.splits.items():
             with located(f"split {name!r}" if split.own else None):
-                self.splits[name] = self._plan_split(split)
-        self._divides = any(split.fraction for split in self.splits.values())
-        if self._divides:
-            require_split_by(self._split_by, bool(self._groups or self._window))
-        elif self._split_by is not None:
-            raise InputError(
-                "split_by says what the fractions in splits divide, and there are none. "
-                "Write, for example, splits: {train: 0.8, test: 0.2}."
-            )
+                self._specs[name] = self._spec_of(split, spec)
+                if split.crop:
+                    split.crop.check_keys(spec.fields)
+        if keys_to_measure(spec.fields):
+            training_split(self.splits)
+        if any(split.is_dealt for split in self.splits.values()):
+            self._rule.require_choice(bool(spec.groups or spec.window), 1, None)
 
-    def _plan_split(self, split: Split) -> SplitPlan:
-        fields, own = self._fields, split.own
-        groups = parse_groups(own["groups"]) if "groups" in own else self._groups
+    def list_files(self, place: Callable[[Any], Any] = lambda path: path) -> None:
+        """Replace each split's path with the files that ``place(path)`` matches now."""
+        listed: dict[int, list[Any]] = {}
+        for name, split in self.splits.items():
+            with located(f"split {name!r}" if self._is_named(split) else None):
+                try:
+                    if id(split.path) not in listed:
+                        listed[id(split.path)] = self._specs[name].files_in(place(split.path))
+                except MissingFileError as error:
+                    if self._path is not None and split.path is not self._path:
+                        error.message += " For groups of the step's path, write {groups: ...}."
+                    raise
+            self.paths[name] = listed[id(split.path)]
+
+    def open(self, cache_bytes: Any, surveys: Surveys) -> tuple[dict[str, Table], dict[str, Table]]:
+        """Each split, still with no statistics; and the table that each was taken from."""
+        chooser, wholes = Chooser(), {}
+        opened: dict[Any, Table] = {}
+        for name, split in self.splits.items():
+            spec = replace(self._specs[name], cache_bytes=cache_bytes)
+            if (key := self._key_of(name)) not in opened:
+                with located(f"split {name!r}" if self._is_named(split) else None):
+                    opened[key] = spec.open(self.paths[name], chooser, surveys)
+            wholes[name] = opened[key]
+        return make_splits(wholes, self.splits, self._rule, chooser), wholes
+
+    def readings(self, surveys: Surveys) -> dict[str, Reading]:
+        found: dict[Any, Reading] = {}
+        for name in self.splits:
+            if (key := self._key_of(name)) not in found:
+                sharing = (s for n, s in self.splits.items() if self._key_of(n) == key)
+                conditions = tuple(each for split in sharing for each in split.where)
+                found[key] = self._reading(name, conditions, surveys)
+        return {name: found[self._key_of(name)] for name in self.splits}
+
+    def identity(self, readings: Mapping[str, Reading], digests: Mapping[str, str]) -> str:
+        """What the datasets hold, but for their transforms, spelled in one way only."""
+        data: dict[str, Any] = {}
+        for name, split in self.splits.items():
+            spec, files = self._specs[name], [digests[file] for file in readings[name].files]
+            specs = {key: field.spec() for key, field in spec.fields.items()}
+            fields = _names_in("", spec.fields) if _is_plain(spec) else specs
+            data[name] = {"files": files, "fields": fields, "fraction": split.fraction}
+            options = self._options(name) | {"corrected": readings[name].corrected}
+            data[name] |= {key: value for key, value in options.items() if value}
+        is_random = any(split.is_dealt or split.limit for split in self.splits.values())
+        return json.dumps([data, self._rule.seed if is_random else None], sort_keys=True)
+
+    def _spec_of(self, split: Split, spec: DatasetSpec) -> DatasetSpec:
+        fields, own = spec.fields, split.own
+        groups = parse_groups(own["groups"]) if "groups" in own else spec.groups
         if split.group and groups:
             groups = tuple(full_name(split.group, pattern) for pattern in groups)
-        elif split.group and _are_names(fields):
+        elif split.group and _are_names(fields) and not self._key_fields(spec, split.where):
             names = _names_in(split.group, fields)
             fields = {key: replace(field, name=names[key]) for key, field in fields.items()}
         elif split.group:
@@ -79,105 +126,99 @@ class HDF5Plan:
                 else field
                 for key, field in fields.items()
             }
-        stride = parse_stride(own.get("stride", self._stride), self._window)
-        if crop := Crop.parse(own.get("crop", self._crop)):
-            crop.check_keys(fields)
-        transform = own.get("transform", self._given["transform"])
-        return SplitPlan(split.path, fields, groups, stride, crop, split.fraction, transform)
+        return replace(spec, fields=fields, groups=groups)
 
-    def move(self, place: Callable[[Any], Any]) -> None:
-        """Replace each split's path with ``place(path)``."""
-        self.splits = {
-            n: split._replace(path=place(split.path)) for n, split in self.splits.items()
-        }
+    def _is_named(self, split: Split) -> bool:
+        """Whether an error about its files should say which split they are for."""
+        return len(self.splits) > 1 and not split.is_dealt
 
-    def open(
-        self,
-        build: Callable[[Any], Any],
-        surveys: Surveys,
-        step_id: str | None = None,
-        log: bool = False,
-    ) -> dict[str, Any]:
-        """The datasets. ``build`` turns a transform as it is written into a function."""
-        shared = build(self._given["transform"])
-        own = {
-            name: {"transform": build(split.own["transform"])} if "transform" in split.own else {}
-            for name, split in self._written.items()
-        }
+    def _key_of(self, name: str) -> tuple[Any, ...]:
+        """Equal for splits that are taken from the same sources."""
+        spec = self._specs[name]
+        return id(self.splits[name].path), spec.groups, tuple(spec.fields.items())
 
-        def dataset(name: str, stride: int, crop: Crop | None, transform: Any) -> Any:
-            path, fields, groups, *_ = self.splits[name]
-            size = self._given["cache_bytes"]
-            try:
-                table = Table.open(path, fields, groups, self._window, stride, crop, size, surveys)
-            except MissingFileError as error:
-                if self._given["path"] not in (None, self._written[name].path):
-                    error.message += " For groups of the step's path, write {groups: ...}."
-                raise
-            table.made_by = (step_id, name) if step_id else None
-            if log:
-                table.log_short_sources()
-            return dataset_of(table, transform)
+    def _key_fields(self, spec: DatasetSpec, own: tuple[Condition, ...]) -> list[Field]:
+        """The fields that samples are chosen, joined or divided by."""
+        chosen_by = [condition.field for condition in (*spec.where, *own)]
+        others = (spec.table and spec.table.match, self._rule.by, self._rule.stratify)
+        return chosen_by + [field for field in others if isinstance(field, Field)]
 
-        if not self._divides:
-            datasets = {}
-            for name, split in self.splits.items():
-                with located(f"split {name!r}" if len(self.splits) > 1 else None):
-                    transform = own[name].get("transform", shared)
-                    datasets[name] = dataset(name, split.stride, split.crop, transform)
-                    if self._window is not None:
-                        datasets[name]._hdf5.samples.require_some(name)
-            return datasets
-        # Each split gets its crop only once its sources are known, as only those need to fit it.
-        splits = {
-            name: {"fraction": split.fraction, **own[name]}
-            | ({"stride": split.stride} if split.stride != self._stride else {})
-            | ({"crop": split.crop} if split.crop else {})
-            for name, split in self.splits.items()
-        }
-        whole = dataset(min(self.splits), self._stride, None, shared)
-        return whole.split(splits, self._split_by, self._seed)
-
-    def identity(self, digests: Callable[[list[str]], list[str]], surveys: Surveys) -> str:
-        """What the datasets hold, but for their transforms, spelled in one way only."""
-        data: dict[str, Any] = {}
-        for name, split in self.splits.items():
-            plain = split.groups is None and _are_names(split.fields)
-            if not (self._divides and data):
-                files = digests(self._files_read(split, plain, surveys))
-            specs = {key: field.spec() for key, field in split.fields.items()}
-            fields = _names_in("", split.fields) if plain else specs
-            data[name] = {"files": files, "fields": fields, "fraction": split.fraction}
-            data[name] |= {key: value for key, value in self._options(split).items() if value}
-        return json.dumps([data, self._seed if self._divides else None], sort_keys=True)
-
-    def _options(self, split: SplitPlan) -> dict[str, Any]:
+    def _options(self, name: str) -> dict[str, Any]:
         """Each is false at its default, so that configs which use none keep their released ids."""
-        by = self._split_by
-        named = any(
-            getattr(field, "origin", None) == "file" for field in (*split.fields.values(), by)
-        )
+        spec, split, rule = self._specs[name], self.splits[name], self._rule
+        fields = (*spec.fields.values(), *self._key_fields(spec, split.where))
+        named = any(field.origin == "file" for field in fields)
+        fractions = [name for name, each in self.splits.items() if each.fraction]
+        table, by = spec.table, rule.by
         return {
-            "groups": split.groups,
-            "window": self._window,
+            "groups": spec.groups,
+            "window": spec.window,
             "stride": split.stride != 1 and split.stride,
-            "crop": split.crop and asdict(split.crop),
+            "crop": split.crop and split.crop.spec(),
             "split_by": {"field": by.spec()} if isinstance(by, Field) else by != "row" and by,
-            "file_names": named and list(map(os.path.basename, expand_paths(split.path))),
+            "file_names": named and list(map(os.path.basename, expand_paths(self.paths[name]))),
+            "in_time_order": by == "order" and time_order.differs_from_format_2(fractions),
+            "where": [condition.identity() for condition in spec.where],
+            "own_where": [condition.identity() for condition in split.where],
+            "table": table
+            and [
+                table.key.casefold(),
+                table.match.spec(),
+                table.drops,
+                _digest(table.sheet.columns),
+            ],
+            "concatenate": spec.concatenate,
+            "stratify": rule.stratify and rule.stratify.spec(),
+            "folds": rule.folds and [rule.folds, rule.fold],
+            "limit": split.limit,
         }
 
-    def _files_read(self, split: SplitPlan, plain: bool, surveys: Surveys) -> list[str]:
-        found = []
-        for path in expand_paths(split.path):
-            names = list(_names_in("", split.fields).values()) if plain else []
-            if not plain or isinstance(self._split_by, Field):
-                (file,) = file_proxies(path)
-                seen = [survey_file(file, split.groups, split.fields, self._window == ALL, surveys)]
-                if isinstance(self._split_by, Field):
-                    seen.append(survey_field(file, seen[0].groups, self._split_by, surveys))
-                names += [name for survey in seen for name in survey.linked_names]
-            found += files_behind(path, names)
-        return found
+    def _reading(self, name: str, own: tuple[Condition, ...], surveys: Surveys) -> Reading:
+        spec, files, corrected = self._specs[name], [], set()
+        for path in expand_paths(self.paths[name]):
+            (file,) = file_proxies(path)
+            seen = [survey_file(file, spec.groups, spec.fields, spec.window == ALL, surveys)]
+            groups = seen[0].groups
+            for field in self._key_fields(spec, own):
+                field = resolve_field(file, groups[0], field, spec.fields)
+                if field.name or field.attr:
+                    seen.append(survey_field(file, groups, field, surveys))
+            names = list(_names_in("", spec.fields).values()) if _is_plain(spec) else []
+            names += [each.dataset for each in (*spec.where, *own) if each.dataset]
+            files += files_behind(path, names + [n for each in seen for n in each.linked_names])
+            corrected |= {key for survey in seen for key in survey.corrected}
+        return Reading(files, sorted(corrected))
+
+
+def with_text_files(given: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """A step's keys, with ``change`` applied to the path of its table and of each list."""
+
+    def changed(value: Any, key: str) -> Any:
+        if type(value) in (list, tuple):
+            return [changed(each, key) for each in value]
+        if not isinstance(value, Mapping):
+            return value
+        return {
+            k: change(v) if k == key else v if k == "transform" else changed(v, key)
+            for k, v in value.items()
+        }
+
+    splits = given["splits"]
+    if isinstance(splits, Mapping):
+        splits = {
+            n: changed(s, "file") if isinstance(s, Mapping) and "where" in s else s
+            for n, s in splits.items()
+        }
+    where, table = changed(given["where"], "file"), changed(given["table"], "path")
+    return {**given, "where": where, "table": table, "splits": splits}
+
+
+def _digest(columns: Mapping[str, list[str]]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(columns, sort_keys=True).encode())
+
+
+def _is_plain(spec: DatasetSpec) -> bool:
+    return spec.groups is None and _are_names(spec.fields)
 
 
 def _are_names(fields: Mapping[str, Field]) -> bool:

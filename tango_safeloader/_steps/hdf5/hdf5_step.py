@@ -1,31 +1,39 @@
 """The ``safeloader::hdf5`` step."""
 
-import json
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tango.common import DatasetDict, Lazy, RegistrableFunction
+from tango.common import DatasetDict
 from tango.step import Step
 from tango.workspaces import LocalWorkspace
 
+from tango_safeloader._dataset.choosing.text_files import full_path
+from tango_safeloader._dataset.dataset import dataset_of
+from tango_safeloader._dataset.dataset_spec import log_unused_rows
 from tango_safeloader._dataset.files.paths import expand_paths, file_proxies
-from tango_safeloader._dataset.files.sources import Surveys, parse_cache_bytes
+from tango_safeloader._dataset.files.sources import parse_cache_bytes
+from tango_safeloader._dataset.showing import metadata_of
+from tango_safeloader._dataset.splitting import time_order
+from tango_safeloader._dataset.splitting.splits import keys_to_measure, measure, with_figures
 from tango_safeloader._handles.recipe import Recipe
-from tango_safeloader._loader import components
-from tango_safeloader._steps.arguments import is_pending
+from tango_safeloader._steps.arguments import is_pending, steps_in
 from tango_safeloader._steps.base import CheckedStep, with_defaults
-from tango_safeloader._steps.hdf5 import relocation
-from tango_safeloader._steps.hdf5.code_identity import code_identity
-from tango_safeloader._steps.hdf5.digests import content_digests, stat_digest
-from tango_safeloader._steps.hdf5.hdf5_plan import HDF5Plan
+from tango_safeloader._steps.hdf5 import relocation, transform_keys
+from tango_safeloader._steps.hdf5.digests import content_digests, remembered, stat_digest
+from tango_safeloader._steps.hdf5.hdf5_plan import HDF5Plan, with_text_files
+from tango_safeloader._steps.hdf5.run_files import Pinned, RunFiles
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import Raw, located
 
 _IDENTITIES = ("content", "stat")
-_DATA_KEYS = ("fields", "path", "splits", "seed")
-_SAMPLE_KEYS = {"groups": None, "window": None, "stride": 1, "crop": None, "split_by": None}
+_FIRST_KEYS = ("fields", "path", "splits", "seed")
+_LATER_KEYS = {
+    **{"groups": None, "window": None, "stride": 1, "crop": None, "split_by": None},
+    **dict.fromkeys(("where", "table", "concatenate", "stratify", "folds", "fold")),
+}
 """These came after the first release, so each is a part of the id only when it is not at this."""
 
 
@@ -49,7 +57,7 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
         path: Raw[str | os.PathLike[str] | list[str] | None] = None,
         splits: Raw[Mapping[str, Any] | None] = None,
         seed: Raw[int | str] = 0,
-        transform: Raw[Callable[[dict[str, Any]], Any] | None] = None,
+        transform: Raw[Callable[[dict[str, Any]], Any] | list[Any] | None] = None,
         cache_bytes: Raw[int | str] = "auto",
         identity: Raw[str | None] = "content",
         groups: Raw[str | list[str] | None] = None,
@@ -57,15 +65,33 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
         stride: Raw[int | str] = 1,
         crop: Raw[Mapping[str, Any] | None] = None,
         split_by: Raw[str | Mapping[str, Any] | None] = None,
+        where: Raw[Mapping[str, Any] | list[Any] | None] = None,
+        table: Raw[Mapping[str, Any] | None] = None,
+        concatenate: Raw[bool | str | None] = None,
+        stratify: Raw[str | Mapping[str, Any] | None] = None,
+        folds: Raw[int | str | None] = None,
+        fold: Raw[int | str | None] = None,
+        allow_overlap: Raw[bool | str] = False,
     ) -> DatasetDict[Any]:
         given = dict(locals())
         first, self._has_run = not self._has_run, True  # It runs again for each step downstream.
         with located(f'step "{self.name}"'):
-            plan = self._plan_in(self._workspace, given)
             # Outside a workspace nothing is cached, so hashing the files would only cost time.
             step_id = self.unique_id if self._workspace else None
-            build = partial(components.build_callable, "transform")
-            return DatasetDict(plan.open(build, self._surveys, step_id, log=first))
+            pinned = self._pinned(given, self._workspace)
+            if all(step.cache_results for step in steps_in(self.kwargs["path"])):
+                pinned.require_unchanged()  # A step that is not cached writes its files each time.
+            tables, wholes = pinned.plan.open(parse_cache_bytes(cache_bytes), self._files.surveys)
+            if pinned.statistics is None:
+                pinned.statistics = _statistics(tables, step_id, pinned)
+            transforms, datasets = transform_keys.build(given), {}
+            for name, part in with_figures(tables, pinned.statistics).items():
+                part = replace(part, made_by=(step_id, name) if step_id else None)
+                own = transforms.get(name, transforms[None])
+                datasets[name] = dataset_of(part, wholes[name], own)
+                if first:
+                    log_unused_rows(part, name)
+            return DatasetDict(datasets, metadata_of(part))
 
     @property
     def unique_id(self) -> str:
@@ -80,89 +106,107 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
         return self.unique_id_cache
 
     def _validate(self, name: str, kwargs: dict[str, Any]) -> None:
-        self._surveys: Surveys = {}
+        self._files = RunFiles()
         self._recipes: dict[str, list[Recipe]] = {}
         given = with_defaults(type(self), kwargs)
         if given["identity"] not in _IDENTITIES:
             raise InputError(f"identity must be 'content' or 'stat'; got {given['identity']!r}.")
         if "fields" not in given:
             raise InputError("fields is missing.")
-        _check_transform(given["transform"])
-        for split, transform in _own_transforms(given).items():
-            with located(f"split {split!r}"):
-                _check_transform(transform)
-        if is_pending(given["cache_bytes"]):
-            given["cache_bytes"] = 0
-        parse_cache_bytes(given["cache_bytes"])
-        if not is_pending([given[key] for key in (*_DATA_KEYS, *_SAMPLE_KEYS) if key != "path"]):
-            plan = HDF5Plan(given)
-            if not is_pending(given["path"]):
-                plan.open(lambda transform: None, self._surveys)
+        transform_keys.check(given)
+        parse_cache_bytes(0 if is_pending(given["cache_bytes"]) else given["cache_bytes"])
+        keys = _data_keys(given)
+        if not is_pending({**keys, "path": None}):
+            plan = HDF5Plan(keys)
+            if not is_pending(keys["path"]):
+                plan.list_files()
+                plan.open(0, self._files.surveys)
                 self._note_files(plan)
 
     def _to_params(self) -> dict[str, Any]:
         """Tango writes a graph that was built in Python from the step's attributes, for ``-j``."""
-        ours = ("_surveys", "_recipes", "_has_run")
+        ours = ("_files", "_recipes", "_has_run")
         return {key: value for key, value in vars(self).items() if key not in ours}
 
     def _identity_of(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """What the result depends on."""
-        identity = {key: given[key] for key in _DATA_KEYS}
-        identity |= {key: given[key] for key, at in _SAMPLE_KEYS.items() if given[key] is not at}
-        if not is_pending(identity):
-            plan, by_content = HDF5Plan(given), given["identity"] == "content"
-            self._note_files(plan)
-            digests = content_digests if by_content else lambda files: list(map(stat_digest, files))
-            identity = {"data": plan.identity(digests, self._surveys)}
-        identity["transform"] = _transform_identity(given["transform"])
-        if own := sorted(_own_transforms(given).items()):
-            identity["own_transforms"] = [(name, _transform_identity(each)) for name, each in own]
-        return identity
+        by_content = given["identity"] == "content"
+        if is_pending(_data_keys(given)):
+            identity = _identity_by_keys(given, by_content)
+        else:
+            pinned = self._pinned(given, None, by_content)
+            self._note_files(plan := pinned.plan)
+            readings = plan.readings(self._files.surveys)
+            identity = {"data": plan.identity(readings, pinned.contents or pinned.stats)}
+        return identity | transform_keys.identity(given)
 
-    def _plan_in(self, workspace: Any, given: Mapping[str, Any]) -> HDF5Plan:
+    def _pinned(self, given: Mapping[str, Any], workspace: Any, by_content: bool = False) -> Pinned:
+        """The files as they were when they were first asked for."""
+        keys, written = _data_keys(given), _data_keys(self.kwargs)
+        results = repr([keys[key] for key, value in written.items() if is_pending(value)])
+        pinned = self._files.pinned.get(results)
+        if pinned is None or (by_content and not pinned.contents):
+            pinned = Pinned.of(self._plan_in(workspace, keys), self._files.surveys, by_content)
+            self._files.pinned[results] = pinned
+        return pinned
+
+    def _plan_in(self, workspace: Any, keys: Mapping[str, Any]) -> HDF5Plan:
         """A cached step upstream may give a path into the workspace as it was before a move."""
-        plan = HDF5Plan(given)
-        if workspace and is_pending([self.kwargs["path"], self.kwargs["splits"]]):
-            plan.move(partial(relocation.within, workspace.step_cache))
+        cache = workspace.step_cache if workspace and is_pending(_data_keys(self.kwargs)) else None
+        place = partial(relocation.within, cache)
+        (plan := HDF5Plan(with_text_files(keys, place))).list_files(place)
         return plan
 
     def _note_files(self, plan: HDF5Plan) -> None:
         """As recipes, since a proxy would keep its file open after the datasets are gone."""
         by_path: dict[int, list[Recipe]] = {}
-        for name, split in plan.splits.items():
-            if id(split.path) not in by_path:
-                by_path[id(split.path)] = [f._proxy_slot.recipe for f in file_proxies(split.path)]
-            self._recipes[name] = by_path[id(split.path)]
+        for name, path in plan.paths.items():
+            if id(path) not in by_path:
+                by_path[id(path)] = [file._proxy_slot.recipe for file in file_proxies(path)]
+            self._recipes[name] = by_path[id(path)]
 
     def _recipes_when_read(self, split: str) -> list[Recipe] | None:
         return self._recipes.get(split)
 
     def _paths_in(self, workspace: LocalWorkspace, split: str) -> list[str]:
-        given = self._replace_steps_with_results(self.kwargs, workspace)
+        given = self._replace_steps_with_results(_data_keys(self.kwargs), workspace)
         with located(f'step "{self.name}"'):
-            return expand_paths(self._plan_in(workspace, given).splits[split].path)
+            return expand_paths(self._plan_in(workspace, given).paths[split])
 
 
-def _own_transforms(given: Mapping[str, Any]) -> dict[str, Any]:
-    splits = given["splits"] if isinstance(given["splits"], Mapping) else {}
-    return {
-        name: split["transform"]
-        for name, split in splits.items()
-        if isinstance(split, Mapping) and "transform" in split
-    }
+def _data_keys(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that say which samples there are. No transform is among them, not even a split's."""
+    keys = {key: given[key] for key in (*_FIRST_KEYS, *_LATER_KEYS, "allow_overlap")}
+    if isinstance(splits := keys["splits"], Mapping):
+        keys["splits"] = {
+            name: {**split, "transform": None} if name in transform_keys.own(given) else split
+            for name, split in splits.items()
+        }
+    return keys | {"cache_bytes": 0}
 
 
-def _check_transform(transform: Any) -> None:
-    if is_pending(transform):
-        return
-    if components.is_spec(transform):
-        components.resolve("transform", transform, RegistrableFunction)
-    elif not (transform is None or callable(transform) or isinstance(transform, Lazy)):
-        raise InputError(f"transform must be a function, or name one; got {transform!r}.")
+def _identity_by_keys(given: Mapping[str, Any], by_content: bool) -> dict[str, Any]:
+    """Where a key is another step's result: the keys as written, and the files that they name."""
+
+    def digests(files: list[str]) -> list[str]:
+        return content_digests(files) if by_content else list(map(stat_digest, files))
+
+    keys = with_text_files(
+        given, lambda path: path if is_pending(path) else digests([full_path(path)])
+    )
+    identity = {key: keys[key] for key in _FIRST_KEYS}
+    identity |= {key: keys[key] for key, at in _LATER_KEYS.items() if keys[key] is not at}
+    if identity.get("concatenate") is False:  # It cuts each file, as was done before it existed.
+        del identity["concatenate"]
+    if identity.get("split_by") == "order" and isinstance(splits := given["splits"], Mapping):
+        identity |= {"in_time_order": True} if time_order.differs_from_format_2(splits) else {}
+    if given["path"] is not None and not is_pending(given["path"]):
+        identity["path"] = digests(expand_paths(given["path"]))
+    return identity
 
 
-def _transform_identity(transform: Any) -> Any:
-    if components.is_spec(transform) and not is_pending(transform):
-        spec = {"type": transform} if isinstance(transform, str) else transform
-        return json.dumps(spec, sort_keys=True, default=repr)
-    return code_identity(transform)
+def _statistics(tables: dict[str, Any], step_id: str | None, pinned: Pinned) -> dict[str, Any]:
+    """They are remembered between runs, which would otherwise each read all the training rows."""
+    if not (step_id and keys_to_measure(next(iter(tables.values())).sources.fields)):
+        return measure(tables)
+    return remembered(f"statistics of {step_id} {pinned.stats}", partial(measure, tables))

@@ -51,7 +51,9 @@ def write_rows():
             file["held/x"], file["held/y"], file["held/name"] = file["x"], file["y"], file["name"]
 
 
-def data_step(**keys):
+def data_step(upgrade=(), **keys):
+    """`upgrade` has the keys that the changelog says such a config now needs."""
+    keys.update(() if STORING else upgrade)
     return Step.from_params({"type": "safeloader::hdf5", "fields": dict(FIELDS), **keys})
 
 
@@ -60,7 +62,9 @@ def layout_steps():
     splits = {"train": {"fraction": 0.5, "stride": 2}, "test": 0.5}
     common = {"path": "rows*.h5", "fields": fields, "groups": ["/", "held"], "splits": splits}
     return {
-        "windows": data_step(**copy.deepcopy(common), window=3, split_by="order"),
+        "windows": data_step(
+            {"concatenate": False}, **copy.deepcopy(common), window=3, split_by="order"
+        ),
         "by file": data_step(**copy.deepcopy(common), split_by="file"),
     }
 
@@ -68,8 +72,12 @@ def layout_steps():
 def data_steps():
     return (layout_steps() if HAS_LAYOUTS else {}) | {
         "whole": data_step(path="rows*.h5"),
-        "fractions": data_step(path="rows*.h5", splits={"train": 0.7, "test": 0.3}, seed=3),
-        "groups": data_step(path="rows0.h5", splits={"train": "/", "test": "held"}),
+        "fractions": data_step(
+            {"split_by": "row"}, path="rows*.h5", splits={"train": 0.7, "test": 0.3}, seed=3
+        ),
+        "groups": data_step(
+            {"allow_overlap": True}, path="rows0.h5", splits={"train": "/", "test": "held"}
+        ),
         "files": data_step(splits={"train": "rows0.h5", "test": "rows1.h5"}),
         "stat": data_step(path="rows0.h5", identity="stat"),
         "transform": data_step(path="rows0.h5", transform={"type": "toy.jitter", "scale": 2}),
