@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     batches,
+    jobs,
     layouts,
     like_fork,
     loading,
@@ -42,6 +43,9 @@ QUESTIONS = {
         "windows": layouts.windows,
         "ragged": layouts.ragged,
         "crops": layouts.crops,
+        "cells": jobs.cells,
+        "forecast": jobs.forecast,
+        "chosen-rows": jobs.chosen_rows,
     },
     "How fast does `HDF5Dataset` read rows?": {
         "vectors": reading.vectors,
@@ -57,6 +61,8 @@ QUESTIONS = {
         "many-groups": layouts.many_groups,
         "many-files": layouts.many_files,
         "index-memory": layouts.index_memory,
+        "splitting": jobs.splitting,
+        "inspect": jobs.inspecting,
     },
     "How quickly do workers start?": {
         "slow-imports": like_fork.slow_imports,

@@ -51,7 +51,7 @@ def _rate(loader: Any, seconds: float = 0) -> float:
     return count / took
 
 
-def _later_epochs(make: MakeLoader, effort: Effort, warming: int = 1) -> Setup:
+def later_epochs(make: MakeLoader, effort: Effort, warming: int = 1) -> Setup:
     @contextmanager
     def setup() -> Iterator[Trial]:
         loader = make()
@@ -66,16 +66,16 @@ def _ours(setup: Callable[[int], Setup]) -> Contender:
     return {peers.workers(count): setup(count) for count in (0, 2)}
 
 
-def _theirs(setup: Setup) -> Contender:
+def theirs_in_workers(setup: Setup) -> Contender:
     return {peers.workers(2): partial(isolated, setup)}
 
 
-def _forked(dataset: Any, batch_size: int, persistent: bool = True, **options: Any) -> Any:
+def forked_loader(dataset: Any, batch_size: int, persistent: bool = True, **options: Any) -> Any:
     options |= dict(num_workers=2, multiprocessing_context="fork", persistent_workers=persistent)
     return DataLoader(dataset, batch_size, shuffle="sampler" not in options, **options)
 
 
-def _safe(dataset: Any, batch_size: int, workers: int, **options: Any) -> SafeDataLoader:
+def safe_loader(dataset: Any, batch_size: int, workers: int, **options: Any) -> SafeDataLoader:
     options |= dict(num_workers=workers, persistent_workers=True)
     return SafeDataLoader(dataset, batch_size, shuffle="sampler" not in options, **options)
 
@@ -110,8 +110,10 @@ def windows(folder: Path, effort: Effort) -> Iterator[Row]:
     own = partial(Windows, path, keys, _WINDOW)
     _require_equal(dataset, own(), BATCH)
     contenders = {
-        THEIRS: _theirs(_later_epochs(lambda: _forked(own(), BATCH), effort)),
-        OURS: _ours(lambda count: _later_epochs(partial(_safe, dataset, BATCH, count), effort)),
+        THEIRS: theirs_in_workers(later_epochs(lambda: forked_loader(own(), BATCH), effort)),
+        OURS: _ours(
+            lambda count: later_epochs(partial(safe_loader, dataset, BATCH, count), effort)
+        ),
     }
     scores = compare(contenders, effort)
     work = f"Windows of {_WINDOW} steps from {_EPISODES} episodes, {len(keys)} fields"
@@ -127,12 +129,12 @@ def ragged(folder: Path, effort: Effort) -> Iterator[Row]:
     dataset = HDF5Dataset(path, {"tokens": {"name": "tokens", "offsets": "starts"}, "y": "y"})
     pad = {"type": "safeloader::pad", "fields": ["tokens"]}
     _require_equal(dataset, Texts(path), BATCH, (pad, pad_texts))
-    safe = partial(_safe, dataset, BATCH, collate_fn=pad)
+    safe = partial(safe_loader, dataset, BATCH, collate_fn=pad)
     contenders = {
-        THEIRS: _theirs(
-            _later_epochs(lambda: _forked(Texts(path), BATCH, collate_fn=pad_texts), effort)
+        THEIRS: theirs_in_workers(
+            later_epochs(lambda: forked_loader(Texts(path), BATCH, collate_fn=pad_texts), effort)
         ),
-        OURS: _ours(lambda count: _later_epochs(partial(safe, count), effort)),
+        OURS: _ours(lambda count: later_epochs(partial(safe, count), effort)),
     }
     scores = compare(contenders, effort)
     yield Row(
@@ -163,7 +165,7 @@ def crops(folder: Path, effort: Effort) -> Iterator[Row]:
         return RandomSampler(paths, num_samples=each * len(paths))
 
     def safe(paths: list[str], each: int, count: int) -> SafeDataLoader:
-        return _safe(dataset(paths), _CROP_BATCH, count, sampler=sampler(paths, each))
+        return safe_loader(dataset(paths), _CROP_BATCH, count, sampler=sampler(paths, each))
 
     def first_epoch(paths: list[str], each: int, count: int) -> Setup:
         @contextmanager
@@ -175,9 +177,13 @@ def crops(folder: Path, effort: Effort) -> Iterator[Row]:
 
     def own(paths: list[str], each: int, persistent: bool = False) -> Contender:
         make = partial(
-            _forked, Crops(paths, _CROP), _CROP_BATCH, persistent, sampler=sampler(paths, each)
+            forked_loader,
+            Crops(paths, _CROP),
+            _CROP_BATCH,
+            persistent,
+            sampler=sampler(paths, each),
         )
-        return _theirs(_later_epochs(make, effort, int(persistent)))
+        return theirs_in_workers(later_epochs(make, effort, int(persistent)))
 
     _require_equal(dataset(scans, "center"), Crops(scans, _CROP, at_random=False), _CROP_BATCH)
     work = f"{_CROP}³ crops from gzip volumes"
@@ -188,7 +194,7 @@ def crops(folder: Path, effort: Effort) -> Iterator[Row]:
         THEIRS: own(few, _CROPS_OF_EACH),
         kept: own(few, _CROPS_OF_EACH, persistent=True),
         "first": _ours(partial(first_epoch, few, _CROPS_OF_EACH)),
-        OURS: _ours(lambda count: _later_epochs(partial(safe, few, _CROPS_OF_EACH, count), effort)),
+        OURS: _ours(lambda count: later_epochs(partial(safe, few, _CROPS_OF_EACH, count), effort)),
     }
     scores, work = compare(contenders, effort), f"{work}, {_CROPS_OF_EACH} of each"
     first = replace(scores["first"], name=OURS)

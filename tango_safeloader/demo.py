@@ -83,6 +83,54 @@ class MakeTokens(Step[str]):
         return str(path)
 
 
+class MakeYears(Step[str]):
+    """Writes a file for each year of a heat wave that travels east, packed as netCDF packs it."""
+
+    def run(self, years: int = 4) -> str:  # type: ignore[override]
+        generator = np.random.default_rng(0)
+        height = generator.uniform(0, 2000, (4, 8)).astype("float32")
+        for year in range(years):
+            days = 365 * year + np.arange(365)[:, None, None]
+            heat = 285 - height / 200 + 8 * np.sin(0.7 * days - np.arange(8))
+            heat += generator.normal(0, 1, heat.shape)
+            with h5py.File(self.work_dir / f"heat_{2001 + year}.h5", "w") as file:
+                file["t2m"], file["orography"] = np.int16(100 * (heat - 280)), height
+                file["t2m"].attrs.update(scale_factor=0.01, add_offset=280.0)
+        return os.path.join(self.work_dir.absolute(), "heat_*.h5")
+
+
+class MakeStudy(Step[dict[str, str]]):
+    """Writes each subject's recordings, some of them spoilt, and a table of their diagnoses."""
+
+    def run(self, subjects: int = 60) -> dict[str, str]:  # type: ignore[override]
+        generator = np.random.default_rng(0)
+        is_ill, subject = np.arange(subjects) % 4 == 0, np.arange(subjects).repeat(20)
+        signal = generator.normal(50, 5, (len(subject), 16)) + 8 * is_ill[subject, None]
+        quality = generator.random(len(subject))
+        signal[quality < 0.1] = np.nan
+        folder = self.work_dir.absolute()
+        with h5py.File(folder / "study.h5", "w") as file:
+            file["signal"], file["subject"], file["quality"] = signal, subject, quality
+        lines = [f"{n:03},{'ill' if ill else 'well'}\n" for n, ill in enumerate(is_ill)]
+        (folder / "diagnoses.csv").write_text("".join(["id,diagnosis\n", *lines]))
+        return {"recordings": str(folder / "study.h5"), "table": str(folder / "diagnoses.csv")}
+
+
+class Forecaster(Model):
+    """A linear map from the ``past`` days and the ``land`` to the ``future`` one."""
+
+    def __init__(self, days: int, cells: int) -> None:
+        super().__init__()
+        self.linear = torch.nn.Linear((days + 1) * cells, cells)
+
+    def forward(
+        self, past: torch.Tensor, land: torch.Tensor, future: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        guess = self.linear(torch.cat([past.flatten(1), land.flatten(1)], 1))
+        no_change = (past[:, -1] - future).square().mean()
+        return {"loss": (guess - future.flatten(1)).square().mean(), "no_change": no_change}
+
+
 class Classifier(Model):
     """A small network for inputs ``x`` of any shape, and integer labels ``y``."""
 
@@ -156,3 +204,22 @@ class Report(Step[None]):
 
     def run(self, metrics: dict[str, float], classes: int) -> None:  # type: ignore[override]
         print(f"Held-out accuracy: {metrics['accuracy']:.1%} (guessing gives {1 / classes:.0%})")
+
+
+class ReportForecast(Step[None]):
+    """Prints a forecast's error beside that of expecting no change."""
+
+    CACHEABLE = False
+
+    def run(self, metrics: dict[str, float]) -> None:  # type: ignore[override]
+        print(f"Held-out error: {metrics['loss']:.3f} (no change gives {metrics['no_change']:.3f})")
+
+
+class ReportFolds(Step[None]):
+    """Prints the accuracy of each fold, and their mean."""
+
+    CACHEABLE = False
+
+    def run(self, folds: list[dict[str, float]]) -> None:  # type: ignore[override]
+        each = [metrics["accuracy"] for metrics in folds]
+        print(f"Held-out accuracy: {np.mean(each):.1%} ({', '.join(f'{a:.0%}' for a in each)})")

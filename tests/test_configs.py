@@ -35,10 +35,17 @@ def test_the_quickstart_learns_in_a_git_root_with_no_commit_or_origin(project):
     assert not re.search("Traceback|(?<!Deprecation)(?<!Future)Warning|ERROR", output)
 
 
-@pytest.mark.parametrize("layout", ["scans", "episodes", "ragged"])
+@pytest.mark.parametrize("layout", ["scans", "episodes", "ragged", "cross_validation"])
 def test_each_layout_learns(project, layout):
     output = project.tango(f"configs/{layout}.jsonnet")
     assert accuracy(output) > 80  # Guessing gives a half at most.
+    assert not re.search("Traceback|SafeLoaderWarning|ERROR", output)
+
+
+def test_the_forecast_beats_expecting_no_change(project):
+    output = project.tango("configs/forecast.jsonnet")
+    found = re.search(r"Held-out error: ([\d.]+) \(no change gives ([\d.]+)", output)
+    assert float(found[1]) < 0.2 * float(found[2])
     assert not re.search("Traceback|SafeLoaderWarning|ERROR", output)
 
 

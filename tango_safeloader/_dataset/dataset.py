@@ -208,12 +208,9 @@ class HDF5Dataset(ColumnarDataset):
         table, own_items = self._hdf5, type(self) is not HDF5Dataset and self._has_own_items()
         if self.transform is not None or own_items or not len(rows):
             return None
-        if table.selector:
-            stored = rows if table.is_all_rows else table.batch(rows, False).rows
-            if batch := table.selector.select(stored):
-                return batch
-        columns = table.read(rows, _as_tensor)
-        return dict(zip(table.sources.fields, map(_collated, columns), strict=True))
+        return {
+            key: _collated(each) for key, each in table.read_as_tensors(rows, _as_tensor).items()
+        }
 
     def _has_own_items(self) -> bool:
         cls = type(self)

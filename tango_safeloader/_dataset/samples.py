@@ -60,6 +60,7 @@ class Samples:
         self._unfiltered = sum(self.counts.tolist())
         if self._unfiltered >= 2**63:
             raise InputError(f"{self._unfiltered:,} samples are more than len() can count.")
+        self._numbers_are_rows = stride == 1 and ranges[:2, :2].tolist() == [[0, 0]]
         self.first_indices = np.cumsum(self.counts) - self.counts
 
     @cached_property
@@ -80,7 +81,7 @@ class Samples:
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The source and the first row of each sample."""
-        return self._locate(self.chosen[indices] if self.chosen is not None else indices)
+        return self._locate(self.chosen.take(indices) if self.chosen is not None else indices)
 
     def locate_one(self, index: int) -> tuple[int, int]:
         """``locate`` without the cost of arrays."""
@@ -178,6 +179,8 @@ class Samples:
         )
 
     def _locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self._numbers_are_rows:
+            return np.zeros(len(numbers), np.int64), numbers.astype(np.int64)
         ranges = self.first_indices.searchsorted(numbers, "right")
         ranges -= 1
         steps = numbers - self.first_indices[ranges]

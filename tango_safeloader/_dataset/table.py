@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from tango_safeloader._dataset.choosing import scans
 from tango_safeloader._dataset.choosing.joins import Join
@@ -65,8 +66,8 @@ class Table:
             type(each.spec()) is str for each in sources.fields.values()
         )
         """Whether each field of a sample is one selection from a dataset."""
-        is_rows = samples.window is None and not (sources.has_groups or sources.is_encoded)
-        self.selector = Selector.of(sources) if self._is_plain and is_rows else None
+        is_rows = samples.window is None and not (crop or sources.has_groups or sources.is_encoded)
+        self.selector = Selector.of(sources) if is_rows else None
 
     @property
     def length(self) -> int:
@@ -114,14 +115,20 @@ class Table:
         """A column for each key: what ``allocate`` made, an array, or a list of values."""
         keys = list(self._columns if keys is None else keys)
         batch = self.batch(indices, bool(self.cropper) and any(map(self._needs_corners, keys)))
-        if not (self._moved or self._unfinished):
-            return self._fill(batch, keys, allocate)
-        return [
-            self._finished(key, self._unfinished_column(key, batch))
-            if key in self._unfinished
-            else self._column(key, batch, allocate)
-            for key in keys
-        ]
+        return self._all_finished(keys, self._read_stored(batch, keys, allocate))
+
+    def read_as_tensors(self, indices: np.ndarray, allocate: Allocate) -> dict[str, Any]:
+        """``read`` of all fields, by key. It lets torch select those that it can."""
+        keys, selector = list(self._columns), self.selector
+        if selector is None:
+            return dict(zip(keys, self.read(indices, allocate), strict=True))
+        if self._is_plain and self.is_all_rows and (selected := selector.select(indices)):
+            return selected
+        batch = self.batch(indices, False)
+        found = selector.select(batch.rows) or {}
+        others = [key for key in keys if key not in found]
+        found.update(zip(others, self._read_stored(batch, others, allocate), strict=True))
+        return dict(zip(keys, self._all_finished(keys, [found[key] for key in keys]), strict=True))
 
     def read_one(self, index: int) -> dict[str, Any]:
         """One sample. Where each field is one selection, that skips the cost of a batch."""
@@ -212,16 +219,23 @@ class Table:
         start, count = 0, 1
         while start < self.length:
             indices = np.arange(start, min(start + count, self.length))
-            yield (column := self._unfinished_column(key, self.batch(indices, False)))
+            (column,) = self._read_stored(self.batch(indices, False), [key], as_array)
+            yield (column := self._decoded(key, column))
             size = max(1, getattr(column[0], "nbytes", 64))
             start, count = start + count, min(8 * count, BLOCK, _SCAN_BYTES // size or 1)
 
-    def _unfinished_column(self, key: str, batch: Batch) -> Any:
-        column, each = self._column(key, batch, as_array), self.sources.fields[key]
+    def _decoded(self, key: str, column: Any) -> Any:
+        each = self.sources.fields[key]
         if not each.decode:
             return column
         with located(f"field {key!r}"):
             return finishing.decode_images(column, bool(each.part_of(self.samples.window)[1]))
+
+    def _all_finished(self, keys: list[str], columns: list[Any]) -> list[Any]:
+        pairs = zip(keys, columns, strict=True)
+        return [
+            self._finished(key, each) if key in self._unfinished else each for key, each in pairs
+        ]
 
     def _finished(self, key: str, column: Any) -> Any:
         each = self.sources.fields[key]
@@ -229,14 +243,23 @@ class Table:
             make = finishing.numbering if each.classes else finishing.normalizing
             self._finishers[key] = make(each, self.figures_of(key))
         finish = self._finishers.get(key) or (each.dtype and finishing.casting(each.dtype))
+        values = column.numpy() if isinstance(column, torch.Tensor) else column
+        decoded = self._decoded(key, values)
         try:
-            return finish(column) if finish else column
+            finished = finish(decoded) if finish else decoded
         except InputError as error:
             raise InputError(f"field {key!r}: {error.message}") from None
+        return column if finished is values else finished
 
-    def _column(self, key: str, batch: Batch, allocate: Allocate) -> Any:
-        if key not in self._moved:
-            return self._fill(batch, [key], allocate)[0]
+    def _read_stored(self, batch: Batch, keys: list[str], allocate: Allocate) -> list[Any]:
+        if not self._moved:
+            return self._fill(batch, keys, allocate)
+        others = iter(self._fill(batch, [key for key in keys if key not in self._moved], allocate))
+        return [
+            self._read_moved(k, batch, allocate) if k in self._moved else next(others) for k in keys
+        ]
+
+    def _read_moved(self, key: str, batch: Batch, allocate: Allocate) -> Any:
         (first, count), sources = self._moved[key], self.sources
         if sources.fields[key].whole:
             return self._fill(batch._replace(rows=0 * batch.rows), [key], allocate)[0]
@@ -260,7 +283,8 @@ class Table:
         room = [column.start(batch, allocate) for column in columns]
         one_file = len(self.sources.files) == 1
         parts = [(0, batch)] if one_file else batch.split(self.sources.file_of[batch.sources])
-        for number, part in parts:  # Files outermost, as opening one may close another.
+        # Files outermost, as opening one may close another.
+        for number, part in parts if any(column.needs_file for column in columns) else ():
             file = self.sources.open(number)
             for column, (_, out) in zip(columns, room, strict=True):
                 column.fill(file, part, out)

@@ -27,18 +27,21 @@ Select = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Selector:
-    """Reads the rows of all fields of one source with one call for each."""
+    """Reads the rows of a source's plain datasets, with one call for each."""
 
     def __init__(self, sources: Sources) -> None:
         self._sources, self._length = sources, int(sources.lengths[0])
         self._row_bytes = sum(layout.row_bytes for layout in sources.layouts[0])
-        self._key = repr(("selectors", self._length, sources.fields))
+        self._names = _plain_names(sources)
+        self._key = repr(("selectors", self._length, self._names))
         self._cpus_busy_until = 0.0
 
     @classmethod
     def of(cls, sources: Sources) -> "Selector | None":
         numbers = all(layout.typestr and not layout.chunks for layout in sources.layouts[0])
-        return cls(sources) if numbers and len(sources.files) == 1 else None
+        return (
+            cls(sources) if numbers and len(sources.files) == 1 and _plain_names(sources) else None
+        )
 
     def select(self, rows: np.ndarray) -> dict[str, Any] | None:
         """The batch of these rows, or ``None`` where the general way is needed."""
@@ -61,12 +64,18 @@ class Selector:
     def _selectors(self, file: HDF5File) -> dict[str, Select]:
         """A function for each field, or none at all if torch cannot use some field's bytes."""
         selectors = {}
-        for key, track in zip(self._sources.fields, self._sources.tracks, strict=True):
-            mapped = Array(file, full_name("/", track.name), None).mapped()
+        for key, name in self._names.items():
+            mapped = Array(file, full_name("/", name), None).mapped()
             if mapped is None or (select := _selector(mapped[: self._length])) is None:
                 return {}
             selectors[key] = select
         return selectors
+
+
+def _plain_names(sources: Sources) -> dict[str, str]:
+    """By its key, the dataset of each field that is read as it is stored."""
+    specs = {key: field.as_read.spec() for key, field in sources.fields.items()}
+    return {k: v for k, v in specs.items() if isinstance(v, str) and k not in sources.decoded}
 
 
 def _selector(mapped: np.ndarray) -> Select | None:

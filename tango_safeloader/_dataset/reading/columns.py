@@ -27,6 +27,8 @@ def as_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[np.ndarray, 
 class Column:
     """A batch is read in three stages, so that each of its files is opened once for all fields."""
 
+    needs_file = True
+
     def __init__(self, sources: Sources, key: str) -> None:
         self.sources, self.key, self.field = sources, key, sources.fields[key].as_read
 
@@ -175,18 +177,25 @@ class RaggedColumn(Column):
 class JoinedColumn(Column):
     """A column of the table that the samples are joined to."""
 
+    needs_file = False
+
     def __init__(self, sources: Sources, key: str, window: int | None, join: Join) -> None:
         super().__init__(sources, key)
         self._rows, self._values = join.rows, join.values_of(self.field)
         self._steps = None if window is None or join.rows.by_source else np.arange(window)
 
-    def finish(self, batch: Batch, column: Any) -> Any:
+    def start(self, batch: Batch, allocate: Allocate) -> tuple[Any, Any]:
         places = batch.sources
         if not self._rows.by_source:
-            places = self.sources.starts[places] + batch.rows
-        places = places if self._steps is None else places[:, None] + self._steps
-        values = self._values[self._rows.values[places]]
-        return list(values) if values.dtype == object else values
+            starts = self.sources.starts
+            places = starts.take(places) + batch.rows if len(starts) > 2 else batch.rows
+        rows = self._rows.values.take(
+            places if self._steps is None else places[:, None] + self._steps
+        )
+        if self._values.dtype == object:
+            return list(self._values[rows]), None
+        column, out = allocate(rows.shape, self._values.dtype)
+        return column, self._values.take(rows, out=out, mode="wrap")
 
 
 def make_column(

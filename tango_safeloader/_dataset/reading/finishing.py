@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -106,22 +107,32 @@ def normalizing(field: Field, figures: dict[str, Any]) -> Finish:
     mean, deviation = np.array(figures["mean"]), np.array(figures["std"])
     axis = field.normalize.axis if field.normalize else None
 
-    def normalize(values: np.ndarray) -> np.ndarray:
-        """The first axis counts samples."""
+    @cache
+    def prepared(dtype: np.dtype[Any], sample: tuple[int, ...]) -> tuple[Any, Any, Any]:
+        """The figures in the type that is calculated in, and the type of the result."""
         shape: Any = ()
         if axis is not None:
-            if not -values.ndim < axis < values.ndim - 1 or values.shape[1:][axis] != len(mean):
+            if not -len(sample) <= axis < len(sample) or sample[axis] != len(mean):
                 raise InputError(
                     f"normalize has {len(mean)} figures for axis {axis}, and a sample has the "
-                    f"shape {values.shape[1:]}."
+                    f"shape {sample}."
                 )
-            shape = (-1, *[1] * (values.ndim - 2 - axis % (values.ndim - 1)))
-        exact = np.result_type(values.dtype, np.float32)
-        result = np.subtract(values, mean.astype(exact).reshape(shape), dtype=exact)
-        result /= deviation.astype(exact).reshape(shape)
-        return result.astype(
-            field.dtype or (exact if values.dtype.kind == "f" else "f4"), copy=False
+            shape = (-1, *[1] * (len(sample) - 1 - axis % len(sample)))
+        exact = np.result_type(dtype, np.float32)
+        result = field.dtype or (exact if dtype.kind == "f" else np.float32)
+        return (
+            mean.astype(exact).reshape(shape),
+            deviation.astype(exact).reshape(shape),
+            result,
         )
+
+    def normalize(values: np.ndarray) -> np.ndarray:
+        """The first axis counts samples. It works in place where the type allows."""
+        shift, scale, dtype = prepared(values.dtype, () if axis is None else values.shape[1:])
+        values = values.astype(shift.dtype, copy=False)
+        values -= shift
+        values /= scale
+        return values.astype(dtype, copy=False)
 
     return lambda column: _each(normalize, column)
 

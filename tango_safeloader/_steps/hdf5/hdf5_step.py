@@ -79,8 +79,11 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
             # Outside a workspace nothing is cached, so hashing the files would only cost time.
             step_id = self.unique_id if self._workspace else None
             pinned = self._pinned(given, self._workspace)
-            if all(step.cache_results for step in steps_in(self.kwargs["path"])):
-                pinned.require_unchanged()  # A step that is not cached writes its files each time.
+            # A step that is not cached may write its files anew for each step that needs them.
+            if all(step.cache_results for step in steps_in(_data_keys(self.kwargs))):
+                pinned.require_unchanged()
+                if step_id:
+                    pinned.agree_with_other_processes(step_id)
             tables, wholes = pinned.plan.open(parse_cache_bytes(cache_bytes), self._files.surveys)
             if pinned.statistics is None:
                 pinned.statistics = _statistics(tables, step_id, pinned)
@@ -135,9 +138,8 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
             identity = _identity_by_keys(given, by_content)
         else:
             pinned = self._pinned(given, None, by_content)
-            self._note_files(plan := pinned.plan)
-            readings = plan.readings(self._files.surveys)
-            identity = {"data": plan.identity(readings, pinned.contents or pinned.stats)}
+            self._note_files(pinned.plan)
+            identity = {"data": pinned.identity()}
         return identity | transform_keys.identity(given)
 
     def _pinned(self, given: Mapping[str, Any], workspace: Any, by_content: bool = False) -> Pinned:

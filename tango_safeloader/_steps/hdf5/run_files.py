@@ -1,13 +1,25 @@
 """The files that a ``safeloader::hdf5`` step stands for, which hold for the whole of a run."""
 
+import functools
 import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from tango.executors import MulticoreExecutor
 
 from tango_safeloader._dataset.files.sources import Surveys
 from tango_safeloader._steps.hdf5.digests import content_digests, stat_digest
-from tango_safeloader._steps.hdf5.hdf5_plan import HDF5Plan
+from tango_safeloader._steps.hdf5.hdf5_plan import HDF5Plan, Reading
 from tango_safeloader._util.errors import InputError, printable
+from tango_safeloader._util.patch import Patch
+
+NO_RESULTS = repr([])
+_RECORDS = "TANGO_SAFELOADER_RUN_RECORDS"
+_SINCE = "since this run began, so its steps would get different data under one id. Run it again."
 
 
 @dataclass
@@ -15,6 +27,7 @@ class Pinned:
     """A plan with its globs and tables read, and how each of its files was then."""
 
     plan: HDF5Plan
+    readings: dict[str, Reading]
     stats: dict[str, str]
     contents: dict[str, str]
     """Empty unless the step's id follows the files' content."""
@@ -22,10 +35,26 @@ class Pinned:
 
     @classmethod
     def of(cls, plan: HDF5Plan, surveys: Surveys, by_content: bool) -> "Pinned":
-        files = list({file: 0 for each in plan.readings(surveys).values() for file in each.files})
+        readings = plan.readings(surveys)
+        files = list(dict.fromkeys(file for each in readings.values() for file in each.files))
         stats = {file: stat_digest(file) for file in files}
         contents = dict(zip(files, content_digests(files), strict=True)) if by_content else {}
-        return cls(plan, stats, contents)
+        return cls(plan, readings, stats, contents)
+
+    def identity(self) -> str:
+        return self.plan.identity(self.readings, self.contents or self.stats)
+
+    def agree_with_other_processes(self, step_id: str) -> None:
+        """Under ``tango run -j``, record these files, or compare them with the run's record."""
+        if not os.path.isdir(folder := os.environ.get(_RECORDS, "")):
+            return
+        record, ours = Path(folder, step_id), self.plan.identity(self.readings, self.stats)
+        (draft := Path(folder, str(os.getpid()))).write_text(ours)
+        with suppress(FileExistsError):
+            os.link(draft, record)  # The first process wins, and none sees half a record.
+        draft.unlink()
+        if record.read_text() != ours:
+            raise InputError(f"A file or table has appeared or changed {_SINCE}")
 
     def require_unchanged(self) -> None:
         for file, stat in self.stats.items():
@@ -35,10 +64,7 @@ class Pinned:
                 else stat_digest(file) == stat
             ):
                 continue
-            raise InputError(
-                f"{printable(file, one_line=True)} has changed since this run began, so its steps "
-                "would get different data under one id. Run it again."
-            )
+            raise InputError(f"{printable(file, one_line=True)} has changed {_SINCE}")
 
 
 @dataclass
@@ -51,3 +77,26 @@ class RunFiles:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RunFiles":
         return self
+
+
+def _with_records(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Tango reads the config again in each step's process, and tells it the ids from before."""
+
+    @functools.wraps(stock)
+    def execute(executor: Any, step_graph: Any, *args: Any, **kwargs: Any) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ[_RECORDS] = folder
+            try:
+                for step in step_graph.values():
+                    if isinstance(files := getattr(step, "_files", None), RunFiles):
+                        step_id = step.unique_id  # This pins the files that the config names.
+                        if pinned := files.pinned.get(NO_RESULTS):
+                            pinned.agree_with_other_processes(step_id)
+                return stock(executor, step_graph, *args, **kwargs)
+            finally:
+                del os.environ[_RECORDS]
+
+    return execute
+
+
+Patch(MulticoreExecutor, "execute_step_graph", _with_records).apply()
