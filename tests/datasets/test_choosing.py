@@ -169,6 +169,9 @@ def test_a_parquet_table_and_its_missing_library(monkeypatch):
         (CLEAN.replace(",4,", ',"4,000",'), "thousands"),
         (CLEAN.split("\n")[0], "no rows"),
         ("", "is empty"),
+        (CLEAN.replace("0.5", "#DIV/0!"), "has numbers, and also '#DIV/0!'"),
+        (CLEAN.replace("3,cat,5", "3,Cat,5"), "'Cat', 'cat', which would be different classes"),
+        (CLEAN.replace(",", ";").replace(";4;", ";1.033;"), "'1.033', where the mark"),
         (CLEAN.encode("utf-16"), "UTF-8"),
     ],
 )

@@ -34,7 +34,7 @@ class Condition:
     """The name of a dataset that holds the list, in each file."""
 
     def __str__(self) -> str:
-        value = self.dataset or shown(self.listed) or self.bound
+        value = self.dataset or (f"[{shown(self.listed)}]" if self.bound is None else self.bound)
         return f"{self.field.spec()!r} {self.test} {value}"
 
     def identity(self) -> list[Any]:

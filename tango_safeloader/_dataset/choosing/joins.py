@@ -1,5 +1,6 @@
 """The key ``table``: which row of a spreadsheet each sample has."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from tango_safeloader._dataset.choosing.scans import (
     map_rows,
     parse_key_field,
 )
-from tango_safeloader._dataset.choosing.text_files import Sheet, full_path
+from tango_safeloader._dataset.choosing.text_files import Sheet, full_path, is_number
 from tango_safeloader._dataset.fields import Field
 from tango_safeloader._dataset.files.sources import Sources
 from tango_safeloader._dataset.reading.values import objects
@@ -64,7 +65,8 @@ class JoinSpec:
                 raise InputError(
                     f"{self.sheet.path} has several rows for one {self.key!r}: {shown(twins)}."
                 )
-        return Join(self.sheet, rows, self)
+            (join := Join(self.sheet, rows, self)).check_fields(sources.fields)
+        return join
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Join:
         if field.dtype and values.dtype == object:
             raise InputError(
                 f"{field.dtype} needs numbers, but the column {name!r} of {self.sheet.path} has "
-                f"text: {shown(v for v in values if not v.isdigit()) or shown(values)}. To number "
+                f"text: {shown(v for v in values if not is_number(v))}. To number "
                 "its values, write classes: true."
             )
         kind = np.dtype(field.dtype or values.dtype).kind
@@ -113,6 +115,28 @@ class Join:
             if each.table and (each.classes or self.values_of(each.as_read).dtype.kind != "f"):
                 is_complete[:-1] &= ~self._column(each.table)[1]
         return RowMap(is_complete[self.rows.values], self.rows.by_source)
+
+    def check_fields(self, fields: Mapping[str, Field]) -> None:
+        """Refuse a column that a slip of the hand has given another meaning."""
+        for name, each in ((each.table, each) for each in fields.values() if each.table):
+            values, subject = self._column(name)[0], f"the column {name!r} of {self.sheet.path}"
+            cells = sorted(set(values) - {""}) if values.dtype == object else []
+            words = [cell for cell in cells if not is_number(cell)]
+            is_mixed = len(words) < len(cells) and not all(map(str.isdigit, words))
+            if is_mixed and not (each.dtype or each.classes):
+                raise InputError(
+                    f"{subject} has numbers, and also {shown(words)}. Mend those cells, or write "
+                    "dtype: 'str' if it is text."
+                )
+            spellings = Counter(cell.casefold().rstrip(".") for cell in cells)
+            twins = [
+                cell for cell in cells if cell[1:] and spellings[cell.casefold().rstrip(".")] > 1
+            ]
+            if twins and each.classes is True:
+                raise InputError(
+                    f"{subject} has {shown(twins)}, which would be different classes. Spell them "
+                    "alike, or list the classes if they do differ."
+                )
 
     def require_complete(self, sources: Sources, samples: Samples) -> None:
         if self.spec is None or (complete := self.complete(sources)).values.all():

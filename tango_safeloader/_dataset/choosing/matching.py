@@ -2,6 +2,7 @@
 
 import math
 import os
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -24,6 +25,11 @@ def label(value: Any) -> str:
     return "" if value is None else as_text(value)
 
 
+def plain_label(value: Any) -> str:
+    """``label``, without outer spaces, and with each accent spelled in one way."""
+    return unicodedata.normalize("NFC", label(value).strip())
+
+
 def shown(labels: Iterable[str]) -> str:
     """The first few, for a message."""
     distinct = list(dict.fromkeys(labels))
@@ -41,7 +47,7 @@ class Matcher:
     """
 
     def __init__(self, listed: Sequence[Any], origin: str | None = None) -> None:
-        self.texts = [label(value).strip() for value in listed]
+        self.texts = list(map(plain_label, listed))
         self.twins: dict[int, int] = {}
         """For each entry that has turned out to equal an earlier one, that one."""
         self._places: dict[str, int] = {}
@@ -73,7 +79,7 @@ class Matcher:
         ]
 
     def _place_of(self, value: Any) -> int:
-        text = label(value).strip()
+        text = plain_label(value)
         names = [text]
         if self._origin == "group":
             names += [text[1:], text.rpartition("/")[2]]

@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +21,7 @@ _DELIMITERS = ",;\t|"
 _NO_NUMBER = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
 _WHOLE = re.compile(r"[+-]?(0|[1-9]\d{0,17})", re.ASCII)
 _FRACTION = re.compile(r"[+-]?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+|inf)(e[+-]?\d+)?", re.ASCII | re.I)
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,.]\d{3})+")
 
 
 def full_path(path: Any) -> str:
@@ -40,17 +41,21 @@ def read_list(path: str) -> list[str]:
 class Sheet:
     """A table's cells as text, by the name of their column. Case and outer spaces do not count."""
 
-    def __init__(self, path: str, columns: dict[str, list[str]], repeated: Any = ()) -> None:
+    def __init__(
+        self, path: str, columns: dict[str, list[str]], repeated: Any = (), delimiter: str = ","
+    ) -> None:
         self.path, self.columns, self._repeated = printable(path, one_line=True), columns, repeated
+        self._thousands = ",." if delimiter == ";" else ","
+        """The marks that may be for thousands. Semicolons come with decimal commas."""
 
     @classmethod
     def read(cls, path: str, key: str) -> "Sheet":
         """``key`` names a column that it must have, which shows what separates the cells."""
         is_parquet = path.lower().endswith((".parquet", ".pq"))
-        header, cells = _read_parquet(path) if is_parquet else _read_delimited(path, key)
+        header, cells, delimiter = _read_parquet(path) if is_parquet else _read_delimited(path, key)
         names = list(map(_folded, header))
         repeated = {name for name, count in Counter(names).items() if count > 1}
-        sheet = cls(path, dict(zip(names, cells, strict=True)), repeated)
+        sheet = cls(path, dict(zip(names, cells, strict=True)), repeated, delimiter)
         if not sheet.cells(key):
             raise InputError(f"{sheet.path} has a header, and no rows.")
         return sheet
@@ -72,18 +77,20 @@ class Sheet:
         """A column as numbers if all its cells are, or else as text; and which cells are empty."""
         cells = self.cells(name)
         written = {cell for cell in set(cells) if cell.lower() not in _NO_NUMBER}
-        commas = sorted(cell for cell in written if "," in cell)
-        dotted = {cell: cell.replace(",", ".") for cell in written}
-        if commas and all(map(_THOUSANDS.fullmatch, commas)):
+        dotted = {cell: _with_point(cell) for cell in written}
+        marked = sorted(cell for cell in written if set(cell) & set(self._thousands))
+        has_doubt = any("," in cell for cell in marked) or len(marked) < len(written)
+        if marked and has_doubt and all(map(_THOUSANDS.fullmatch, marked)):
             raise InputError(
-                f"the column {name!r} of {self.path} has {shown(commas)}, where a comma may mark "
-                "thousands or a fraction. Save it with a point, and no other separator."
+                f"the column {name!r} of {self.path} has {shown(marked)}, where the mark may be "
+                "for thousands or for a fraction. Save it with commas between the cells, a decimal "
+                "point, and no other mark."
             )
         numbers: dict[str, Any] = {}
         if written and {cell.lower() for cell in written} <= {"true", "false"}:
             numbers = {cell: cell.lower() == "true" for cell in written}
-        elif written and all(map(_WHOLE.fullmatch, written)):
-            numbers = {cell: int(cell) for cell in written}
+        elif written and all(map(_WHOLE.fullmatch, dotted.values())):
+            numbers = {cell: int(text) for cell, text in dotted.items()}
         elif written and all(map(_FRACTION.fullmatch, dotted.values())):
             numbers = {cell: float(text) for cell, text in dotted.items()}
         if not numbers:
@@ -93,19 +100,27 @@ class Sheet:
         return np.array([numbers.get(cell, gap) for cell in cells]), is_empty
 
 
+def is_number(cell: str) -> bool:
+    return bool(_FRACTION.fullmatch(_with_point(cell)))
+
+
+def _with_point(cell: str) -> str:
+    return unicodedata.normalize("NFKC", cell).replace(",", ".").replace("\N{MINUS SIGN}", "-")
+
+
 def _folded(name: str) -> str:
     return name.strip().casefold()
 
 
 def _text_of(path: str) -> str:
     try:
-        return Path(path).read_bytes().decode("utf-8-sig")
+        return unicodedata.normalize("NFC", Path(path).read_bytes().decode("utf-8-sig"))
     except (OSError, UnicodeDecodeError) as error:
         cure = " Save it as text in UTF-8." * isinstance(error, ValueError)
         raise InputError(f"Cannot read {printable(path, one_line=True)}: {error}.{cure}") from None
 
 
-def _read_delimited(path: str, key: str) -> tuple[list[str], list[list[str]]]:
+def _read_delimited(path: str, key: str) -> tuple[list[str], list[list[str]], str]:
     text, where = _text_of(path), printable(path, one_line=True)
     top = next((line for line in io.StringIO(text, None) if line.strip(_DELIMITERS + " \n")), "")
 
@@ -129,10 +144,10 @@ def _read_delimited(path: str, key: str) -> tuple[list[str], list[list[str]]]:
         raise InputError(f"Cannot read line {reader.line_num:,} of {where}: {error}.") from None
     if not rows:
         raise InputError(f"{where} is empty.")
-    return rows[0], [[row[number] for row in rows[1:]] for number in range(len(rows[0]))]
+    return rows[0], [[row[n] for row in rows[1:]] for n in range(len(rows[0]))], delimiter
 
 
-def _read_parquet(path: str) -> tuple[list[str], list[list[str]]]:
+def _read_parquet(path: str) -> tuple[list[str], list[list[str]], str]:
     parquet = import_extra("pyarrow.parquet", "tables", "A Parquet table")
     try:
         table = parquet.ParquetFile(path).read(use_threads=False)  # Threads would hang a fork.
@@ -142,4 +157,8 @@ def _read_parquet(path: str) -> tuple[list[str], list[list[str]]]:
     def cell(value: Any) -> str:
         return repr(value) if type(value) is float else label(value).strip()
 
-    return table.column_names, [list(map(cell, column.to_pylist())) for column in table.columns]
+    return (
+        table.column_names,
+        [list(map(cell, column.to_pylist())) for column in table.columns],
+        ",",
+    )

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tango_safeloader._dataset.choosing.matching import Matcher, label, shown
+from tango_safeloader._dataset.choosing.matching import Matcher, label, plain_label, shown
 from tango_safeloader._dataset.fields import Field
-from tango_safeloader._dataset.reading.values import as_text, objects, stacked
+from tango_safeloader._dataset.reading.values import objects, stacked
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import import_extra
 
@@ -49,7 +49,7 @@ def class_names(columns: Iterable[Any]) -> list[Any]:
         if values.dtype.kind in "biuf":
             names.update(np.unique(values[values == values]).tolist())
         else:
-            names.update(as_text(each).strip() for each in set(values.flat))
+            names.update(map(plain_label, set(values.flat)))
     return sorted(names - {""}, key=lambda name: (isinstance(name, str), name))
 
 
