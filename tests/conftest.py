@@ -4,6 +4,7 @@ import sys
 import time
 
 import h5py
+import hdf5plugin  # noqa: F401  (Before netCDF4, whose Blosc filter HDF5 would otherwise take.)
 import numpy as np
 import psutil
 import pytest

@@ -114,6 +114,8 @@ class Cropper:
         self._ends: np.ndarray | None = None
         """For a grid, the number of crops up to and with each sample."""
         self.length = samples.length * crop.count
+        if self.length >= 2**63:
+            raise InputError(f"crop: {self.length:,} crops are more than len() can count.")
         if crop.at == "grid":
             tiles = self._tiles.prod(1)[sources.layout_of]
             counts = [tiles[sources.locate(firsts)[0]] for _, firsts in samples.blocks()]

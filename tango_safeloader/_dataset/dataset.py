@@ -127,7 +127,7 @@ class HDF5Dataset(ColumnarDataset):
             raise InputError(
                 f"splits must give a fraction or a where for each name; got {splits!r}."
             )
-        if len(self) != table.length:
+        if type(self).__len__ is not HDF5Dataset.__len__ and len(self) != table.length:
             raise InputError(
                 f"split() divides the {table.length:,} stored samples, but this "
                 f"{type(self).__name__} has {len(self):,}. Use torch's Subset or random_split."
@@ -155,8 +155,7 @@ class HDF5Dataset(ColumnarDataset):
         return self._summary()
 
     def __getstate__(self) -> dict[str, Any]:
-        if bound_for_process():
-            self._measure()
+        self._measure()
         state = {**vars(self), "_hdf5": stored_form.encode(self._hdf5)}
         if bound_for_process():
             state["_hdf5_live"] = self._hdf5.sources.for_workers()

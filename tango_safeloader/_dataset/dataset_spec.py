@@ -119,11 +119,12 @@ def _require_values(table: Table, classes: dict[str, list[Any]]) -> None:
         with located(f"field {key!r}"):
             if field.origin == "crop" and not table.crop:
                 raise InputError("it gives the corner of a crop, and there is no crop.")
-            # Arrays, such as masks, are too large to be read twice. They are checked as they come.
-            number = field.classes and finishing.numbering(field, classes[key])
-            for column in table.scan(key) if number else ():
-                if not number or getattr(number(column)[0], "size", 1) > 1:
-                    break
+            if field.classes:
+                number = finishing.numbering(field, classes[key])
+                for column in table.scan(key):
+                    # Arrays, such as masks, are too large to read twice: they are checked later.
+                    if number(column)[0].size > 1:
+                        break
 
 
 def log_unused_rows(table: Table, split: str | None = None) -> None:
@@ -146,8 +147,6 @@ def log_unused_rows(table: Table, split: str | None = None) -> None:
             f"{table.sources.where(first[0])}, with {first[2] - first[1]}."
         )
     if unused or detail:
-        logger.warning(
-            "%s of %s rows%s are in no window of %s at a stride of %s.%s",
-            *(f"{unused:,}", f"{rows:,}", f" of split {split!r}" if split else ""),
-            *(samples.span, samples.stride, detail),
-        )
+        whose = f" of split {split!r}" if split else ""
+        windows = f"no window of {samples.span} at a stride of {samples.stride}"
+        logger.warning("%s", f"{unused:,} of {rows:,} rows{whose} are in {windows}.{detail}")

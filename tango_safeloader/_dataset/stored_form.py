@@ -5,7 +5,7 @@ Each table is written in the oldest format that can hold it, so that its id stay
 | Format | Adds |
 | 1 | Rows of named datasets, with one source for each file |
 | 2 | Groups, windows, strides, crops, ranges of rows, and fields written as objects |
-| 3 | Filters, joined tables, figures, decoded fields and the rest of ``_LATER_KEYS`` |
+| 3 | Filters, joined tables, figures, decoded fields and all other keys |
 """
 
 import base64
@@ -27,10 +27,11 @@ from tango_safeloader._dataset.table import Table
 from tango_safeloader._handles.recipe import read_stored
 
 FORMAT = 3
-_LATER_KEYS = {
-    *("decoded", "encoded", "concatenate", "kept", "picked", "join", "figures"),
-    *("table", "row", "rows", "whole", "decode", "classes", "normalize"),
+_FORMAT_2_KEYS = {
+    *("format", "fields", "lengths", "layouts", "layout_of_file", "cache_bytes", "groups"),
+    *("name", "dtype", "column", "axis", "unpack", "offsets", "attr", "origin"),
 }
+"""Those of a table, and those of a field."""
 
 
 def encode(table: Table) -> tuple[Any, ...]:
@@ -50,7 +51,7 @@ def encode(table: Table) -> tuple[Any, ...]:
     specs = [field.spec() for field in sources.fields.values()]
     keys = {*data, *(key for spec in specs if isinstance(spec, dict) for key in spec)}
     origins = {field.origin for field in sources.fields.values()}
-    is_later = keys & _LATER_KEYS or (crop and (crop.multiplies or "crop" in origins))
+    is_later = keys - _FORMAT_2_KEYS or (crop and (crop.multiplies or "crop" in origins))
     is_named = all(type(spec) is str for spec in specs)
     if is_later or crop or sources.has_groups or not (is_named and table.is_all_rows):
         data |= {

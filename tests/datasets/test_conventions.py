@@ -87,6 +87,8 @@ def test_only_decoded_fields_get_an_id_of_their_own():
     assert len(ids()) == 1
     netcdf("i2", [1, 2], scale_factor=0.5)
     assert len(ids()) == 2
+    netcdf("f4", [1, 2], rows=3)
+    assert len(ids()) == 2
 
 
 def test_a_bare_dimension_and_a_classic_file_are_named():

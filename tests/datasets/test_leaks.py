@@ -159,3 +159,41 @@ def test_rows_in_no_window_are_counted(caplog):
         "6 of 70 rows of split 'train' are in no window of 32 at a stride of 32.",
         "2 of 68 rows are in no window of 4 at a stride of 1.",
     ]
+
+
+def test_a_linked_dataset_beside_labels_of_its_own():
+    write("a.h5", train__x=np.ones((4, 3)), train__y=range(4), test__y=range(4))
+    with h5py.File("a.h5", "a") as file:
+        file["test/x"] = file["train/x"]
+    with pytest.raises(InputError, match="4 rows in common"):
+        step(path="a.h5", fields=["x", "y"], splits={"train": "train", "test": "test"})
+
+
+def test_held_out_rows_that_a_stride_skips_stay_out_of_training():
+    held = {"where": {"name": "x", "min": 20}, "stride": 5}
+    parts = HDF5Dataset(write("a.h5", x=range(40)), "x").split({"train": 1.0, "test": held})
+    assert columns(parts) == {"train": list(range(20)), "test": [20, 25, 30, 35]}
+
+
+def test_two_conditions_do_not_share_a_subject():
+    dataset = HDF5Dataset(write("a.h5", x=range(12), who=np.arange(12) // 4), "x")
+    own = {
+        name: {"where": {"name": "x", "one_of": rows}}
+        for name, rows in [("a", [0, 1]), ("b", [2, 3])]
+    }
+    with pytest.raises(InputError, match="keeps together '0'"):
+        dataset.split({"train": 1.0, **own}, "who")
+
+
+class Seed(Step):
+    def run(self):
+        return 1
+
+
+def test_the_id_follows_the_files_though_another_key_is_a_reference():
+    def id_with(rows):
+        write("a.h5", x=rows)
+        keys = {"fields": "x", "splits": {"train": "a.h5"}, "seed": Seed()}
+        return Step.by_name("safeloader::hdf5")(**keys).unique_id
+
+    assert id_with([1]) == id_with([1]) != id_with([2])

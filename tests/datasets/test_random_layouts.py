@@ -256,7 +256,8 @@ def test_nothing_is_in_two_splits(tmp_path):
                     by, by
                 )
                 try:
-                    parts = pickle.loads(pickle.dumps(dataset.split(splits, split_by, seed)))
+                    parts = dataset.split(splits, split_by, seed, allow_overlap=by == "row")
+                    parts = pickle.loads(pickle.dumps(parts))
                 except InputError as error:
                     assert "would be empty" in str(error) or window == "all"
                     continue

@@ -65,7 +65,8 @@ def test_results_ids_and_streams_are_as_released(project, releases, format):
     assert [name for name, right in now["results"]["handles"].items() if not right] == []
     assert now["results"] == then["results"]
     changed = {name for name, id in then["ids"].items() if now["ids"][name] != id}
-    assert changed == (CORRECTED_IDS if format == 1 else set())
+    # An id now follows the code of a transform.
+    assert changed == (CORRECTED_IDS if format == 1 else set()) | {"data/transform"}
     assert now["streams"] == then["streams"]
 
 

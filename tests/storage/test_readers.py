@@ -1,6 +1,7 @@
 """The fast readers give what h5py gives, and are really the ones that read."""
 
 import os
+import shutil
 import sys
 import warnings
 import zlib
@@ -257,7 +258,9 @@ def test_unusual_storage_and_types(tmp_path, kind):
         write_unusual(file, kind, tmp_path)
     entry = entry_of(assert_reads_as_h5py(tmp_path / "a.h5", "x"))
     assert isinstance(entry, np.ndarray) == (kind in ("fixed text", "compound"))
-    assert_reads_as_h5py([tmp_path / "a.h5"] * 2, "x")
+    assert_reads_as_h5py(
+        [tmp_path / "a.h5", shutil.copy(tmp_path / "a.h5", tmp_path / "b.h5")], "x"
+    )
 
 
 @pytest.mark.parametrize("codec", ["lzf", "scaleoffset", "Zstd", "Blosc"])

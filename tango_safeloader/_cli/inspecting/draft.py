@@ -11,7 +11,7 @@ import numpy as np
 
 from tango_safeloader._cli.inspecting.file_tree import Node
 from tango_safeloader._dataset.files.conventions import BARE_DIMENSION
-from tango_safeloader._dataset.splitting.time_order import is_split_name
+from tango_safeloader._dataset.splitting.time_order import is_split_name, stage_of
 
 _MOST_FIELDS = 12
 _FEWEST_UNITS = 5
@@ -23,6 +23,7 @@ def draft_step(root: Node, path: str, files: int) -> dict[str, Any] | None:
     """``None`` if the file has no layout that the step reads."""
     step: dict[str, Any] = {"type": "safeloader::hdf5", "path": path}
     splits = [node for node in root.children if node.kind == "group" and is_split_name(node.name)]
+    splits.sort(key=lambda node: stage_of(node.name))  # The others must be like the training one.
     splits = [node for node in splits if node.outline == splits[0].outline]
     source, unit = splits[0] if splits else root, ("file", files) if files > 1 else None
     many = max(_folded_groups(source, ""), key=lambda pair: pair[2], default=None)

@@ -51,8 +51,6 @@ def parse_where(where: Any) -> tuple[Condition, ...]:
 
 
 def _parse(spec: Any) -> list[Condition]:
-    if isinstance(spec, Condition):
-        return [spec]
     if isinstance(spec, Mapping):
         refuse_unknown(spec, (*Field.__annotations__, *_TESTS))
     if not isinstance(spec, Mapping) or not spec.keys() & set(_TESTS):

@@ -46,12 +46,12 @@ class Block(NamedTuple):
 def parse_key_field(spec: Any) -> Field:
     """A field that samples are chosen or divided by."""
     field = Field.parse(spec)
-    keys = ("offsets", "row", "rows", "whole", "decode", "normalize")
-    if wrong := [key for key in keys if key in field.spec_keys] + ["crop"] * (
-        field.origin == "crop"
-    ):
-        what = "a ragged field" if field.offsets else wrong[0]
-        raise InputError(f"{what} cannot be used here; got {spec!r}.")
+    for key in ("offsets", "row", "rows", "whole", "decode", "normalize"):
+        if key in field.spec_keys:
+            what = "a ragged field" if field.offsets else key
+            raise InputError(f"{what} cannot be used here; got {spec!r}.")
+    if field.origin == "crop":
+        raise InputError("a crop's corner cannot be used here.")
     return field.as_read
 
 

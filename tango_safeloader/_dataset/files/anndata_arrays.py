@@ -1,6 +1,5 @@
 """The arrays that AnnData keeps in several datasets, read as if each were one."""
 
-from collections.abc import Callable
 from typing import Any
 
 import h5py
@@ -118,34 +117,30 @@ class EncodedArray:
 
 def encoding_of(file: HDF5File, name: str, field: Field) -> Encoding | None:
     """``None`` for an ordinary dataset, and for what is no array at all."""
-    make: Callable[[], Encoding]
+    encoding = None
     if file.is_group(name):
-        group = file.real()[name]
-        kind = str(attribute(group.attrs.get("encoding-type", group.attrs.get("h5sparse_format"))))
-        if kind.startswith("csc"):
-            raise InputError(
-                "it is a CSC matrix, in which each row is spread over the whole file. Write it "
-                "again after adata.X = adata.X.tocsr()."
-            )
-        if kind.startswith("csr"):
-            make = lambda: CompressedRows(group, name)  # noqa: E731
-        elif kind == "categorical":
-            make = lambda: Categories(group["codes"], f"{name}/codes", group["categories"])  # noqa: E731
-        elif kind in _NULLABLE:
-            make = lambda: Nullable(group, name)  # noqa: E731
-        else:
-            return None
+        encoding = _of_group(file.real()[name], name)
     elif field.unpack is not False and file.is_group(f"{name.rpartition('/')[0]}/__categories"):
-        # Before version 0.8, the codes referred to their categories.
-        codes = file.real().get(name)
-        if codes is None or not isinstance(where := codes.attrs.get("categories"), h5py.Reference):
-            return None
-        make = lambda: Categories(codes, name, codes.file[where])  # noqa: E731
-    else:
-        return None
-    if field.axis or field.offsets or field.column or field.unpack:
+        codes = file.real().get(name)  # Before version 0.8, these referred to their categories.
+        if codes is not None and isinstance(where := codes.attrs.get("categories"), h5py.Reference):
+            encoding = Categories(codes, name, codes.file[where])
+    if encoding and (field.axis or field.offsets or field.column or field.unpack):
         raise InputError("it is one of AnnData's, so it takes no axis, offsets, column or unpack.")
-    return make()
+    return encoding
+
+
+def _of_group(group: h5py.Group, name: str) -> Encoding | None:
+    kind = str(attribute(group.attrs.get("encoding-type", group.attrs.get("h5sparse_format"))))
+    if kind.startswith("csc"):
+        raise InputError(
+            "it is a CSC matrix, in which each row is spread over the whole file. Write it "
+            "again after adata.X = adata.X.tocsr()."
+        )
+    if kind.startswith("csr"):
+        return CompressedRows(group, name)
+    if kind == "categorical":
+        return Categories(group["codes"], f"{name}/codes", group["categories"])
+    return Nullable(group, name) if kind in _NULLABLE else None
 
 
 def variables_digest(file: HDF5File, name: str) -> int | None:

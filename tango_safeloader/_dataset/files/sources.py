@@ -337,7 +337,8 @@ def resolve_field(file: Any, group: str, field: Field, fields: Mapping[str, Fiel
         found = real[group].get(field.name)
         if found is None and type(field.spec()) is str and field.name in fields:
             keyed = replace(fields[field.name].as_read, row=None, rows=None)
-            keyed = replace(keyed, unpack=keyed.unpack or None)
+            if keyed.offsets or keyed.whole or keyed.origin == "crop":
+                raise InputError(f"the field {field.name!r} does not have one value for a row.")
             return resolve_field(file, group, keyed, {})
         # MATLAB's text would pass for rows of numbers.
         is_text = isinstance(found, h5py.Dataset) and is_matlab_text(found)

@@ -142,7 +142,8 @@ class _Source:
         self._survey, self._file, self._group, self._whole = survey, file, group, whole
         self._where = place(path, group)
         self._rows: dict[str, int] = {}
-        self._names: list[str] = []
+        self._weights: dict[str, float] = {}
+        """By the name of each dataset that has the samples' rows, the bytes in one."""
         self._doubts: dict[str, str] = {}
         self._dtype: np.dtype[Any] = np.dtype(object)
         self.layouts: list[RowLayout] = []
@@ -162,7 +163,10 @@ class _Source:
         elif not field.whole:
             self._rows[repr(track.name) + f" along axis {track.axis}" * bool(track.axis)] = rows
         if not field.whole:
-            self._names.append(full_name(self._group, (offsets or [track])[0].name))
+            own = (offsets or [track])[0].name
+            is_common = own.startswith("/") and self._group != "/"
+            weight = math.inf if offsets else self.layouts[-1].row_bytes
+            self._weights[full_name(self._group, own)] = -1 if is_common else weight
         if variables := anndata_arrays.variables_digest(self._file, name):
             self._survey.variables[key] = variables
         if encoding:
@@ -177,13 +181,17 @@ class _Source:
             values.check_conversion(Field(dtype="float64"), self._dtype)
 
     def identity(self, own: Any) -> int:
-        file = self._file.real()
-        places = [object_identity(file, name, own) for name in self._names or [self._group]]
+        """It goes by the largest field, since a small one, such as an axis, is often shared."""
+        file, most = self._file.real(), max(self._weights.values(), default=0)
+        names = [name for name, weight in self._weights.items() if weight == most]
+        places = [object_identity(file, name, own) for name in names or [self._group]]
         return xxhash.xxh3_64_intdigest(repr(places).encode())
 
     def length(self) -> int:
-        if self._whole or self._rows.keys() <= self._doubts.keys():  # Nothing confirms the count.
-            self._survey.doubts += self._doubts.values()
+        confirmed = {rows for label, rows in self._rows.items() if label not in self._doubts}
+        self._survey.doubts += (
+            v for k, v in self._doubts.items() if self._rows[k] not in confirmed
+        )
         if self._whole:
             return 1
         if len(set(self._rows.values())) > 1:

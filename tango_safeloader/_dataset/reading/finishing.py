@@ -55,6 +55,8 @@ def class_names(columns: Iterable[Any]) -> list[Any]:
 
 def numbering(field: Field, names: list[Any]) -> Finish:
     matcher, dtype = Matcher(names, field.origin), field.dtype if field.dtype != "str" else None
+    if dtype and np.array(len(names) - 1).astype(dtype) != len(names) - 1:
+        raise InputError(f"{dtype} cannot hold the numbers of {len(names):,} classes.")
 
     def number(values: np.ndarray) -> np.ndarray:
         numbers = matcher.find(values)
@@ -118,6 +120,8 @@ def normalizing(field: Field, figures: dict[str, Any]) -> Finish:
                     f"shape {sample}."
                 )
             shape = (-1, *[1] * (len(sample) - 1 - axis % len(sample)))
+        if dtype.kind not in "biuf":
+            raise InputError("normalize needs numbers.")
         exact = np.result_type(dtype, np.float32)
         result = field.dtype or (exact if dtype.kind == "f" else np.float32)
         return (

@@ -63,6 +63,11 @@ class Rule:
         overlap = flag("allow_overlap", given["allow_overlap"])
         return cls(by, integer("seed", given["seed"]), stratify, folds, fold, overlap)
 
+    @property
+    def has_units(self) -> bool:
+        """Whether it deals out files, groups or values, which hold several samples."""
+        return self.by not in (None, "row", "order")
+
     def require_choice(self, has_related_samples: bool, files: int, concatenate: Any) -> None:
         """Refuse to guess what belongs together."""
         if self.by is None and (has_related_samples or files > 1):
@@ -81,7 +86,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Parts:
+class Portions:
     """What a table is divided into. A split is one part, or with folds several."""
 
     fractions: list[float]
@@ -89,7 +94,7 @@ class Parts:
     of_split: dict[str, list[int]]
 
     @classmethod
-    def of(cls, fractions: Mapping[str, float], rule: Rule) -> "Parts":
+    def of(cls, fractions: Mapping[str, float], rule: Rule) -> "Portions":
         rest, folds = 1 - math.fsum(fractions.values()), rule.folds
         if rule.by == "order":
             # Each fold validates on the block after all that it trains on.
@@ -130,7 +135,7 @@ def divide(
         raise InputError(
             f"{rule.folds:,} folds are more than the {table.samples.starts[-1]:,} rows."
         )
-    parts = Parts.of(fractions, rule)
+    parts = Portions.of(fractions, rule)
     if rule.by in (None, "row"):
         return _by_sample(table, parts, strides, rule)
     return (_by_order if rule.by == "order" else _by_unit)(table, parts, strides, rule)
@@ -157,7 +162,7 @@ def classes_of(table: Table, samples: Samples, classes: Units) -> np.ndarray:
 
 
 def _by_sample(
-    table: Table, parts: Parts, strides: Mapping[str, int], rule: Rule
+    table: Table, parts: Portions, strides: Mapping[str, int], rule: Rule
 ) -> dict[str, Samples]:
     """The samples at a stride that divides all the splits' are dealt out. Each keeps its own."""
     samples = table.samples.within(table.samples.ranges, math.gcd(*strides.values()))
@@ -172,6 +177,7 @@ def _by_sample(
         classes = units_by(table, rule.stratify, "stratify")
         strata = Strata(classes_of(table, samples, classes))
         _require_enough(dealing.counted(strata.of_unit), classes, parts, what)
+        del classes  # It has an entry for each row, and dealing needs the room.
     dealt = parts.deal(count, rule.seed, strata, what)
 
     def at_stride(taken: Samples, stride: int) -> Samples:
@@ -186,7 +192,7 @@ def _by_sample(
 
 
 def _by_order(
-    table: Table, parts: Parts, strides: Mapping[str, int], rule: Rule
+    table: Table, parts: Portions, strides: Mapping[str, int], rule: Rule
 ) -> dict[str, Samples]:
     if table.sources.whole:
         raise InputError(
@@ -202,7 +208,7 @@ def _by_order(
 
 
 def _by_unit(
-    table: Table, parts: Parts, strides: Mapping[str, int], rule: Rule
+    table: Table, parts: Portions, strides: Mapping[str, int], rule: Rule
 ) -> dict[str, Samples]:
     units, samples = units_by(table, rule.by, "split_by"), table.samples
     what = f"values of {rule.by.spec()!r}" if isinstance(rule.by, Field) else f"{rule.by}s"
@@ -222,7 +228,7 @@ def _by_unit(
     return {name: share(parts.is_in(name)[dealt], stride) for name, stride in strides.items()}
 
 
-def _strata_of(table: Table, units: Units, field: Field, parts: Parts, what: str) -> Strata:
+def _strata_of(table: Table, units: Units, field: Field, parts: Portions, what: str) -> Strata:
     """A unit counts as the class of its own that the fewest units have."""
     classes = units_by(table, field, "stratify")
     if len(units.names) * len(classes.names) > _MOST_COUNTS:
@@ -237,7 +243,7 @@ def _strata_of(table: Table, units: Units, field: Field, parts: Parts, what: str
     return Strata(rarest, rows[np.arange(len(rows)), rarest] / np.maximum(rows.sum(1), 1))
 
 
-def _require_enough(counts: np.ndarray, classes: Units, parts: Parts, what: str) -> None:
+def _require_enough(counts: np.ndarray, classes: Units, parts: Portions, what: str) -> None:
     names, needed = list(classes.names.values()), len(parts.fractions)
     if len(small := np.flatnonzero((counts > 0) & (counts < needed))):
         raise InputError(

@@ -101,6 +101,13 @@ def _limit(limit: Any) -> float | None:
     return parsed if parsed < 1 else integer("limit", parsed, 1, ", or a fraction")
 
 
+def path_of_split(path: Any, value: Any) -> Any:
+    """The files that a split names, or else the step's."""
+    if isinstance(value, Mapping):
+        return value.get("path", path)
+    return path if _is_number(value) else _split(path, value).path
+
+
 def _is_number(value: Any) -> bool:
     """Also as text, except for whole numbers other than 1, which can only be groups' names."""
     if isinstance(value, str):

@@ -41,7 +41,7 @@ def make_splits(
     apart, cure = set(dealt), ""
     if dealt:
         pool = _without(tables[next(iter(dealt))], made, rule)
-        if pool.join and rule.by not in (None, "row", "order"):
+        if pool.join and rule.has_units:
             pool.join.require_complete(pool.sources, pool.samples)
         fractions = {name: split.fraction for name, split in dealt.items() if split.fraction}
         strides = {name: split.stride for name, split in dealt.items()}
@@ -95,23 +95,27 @@ def with_figures(tables: Mapping[str, Table], figures: dict[str, Any]) -> dict[s
 def _without(pool: Table, placed: Mapping[str, Table], rule: Rule) -> Table:
     """What the splits that name their own rows leave over."""
     for table in placed.values():
-        if (shared := overlap.rows_also_in(pool, table)) is not None:
+        rows = replace(table, samples=table.samples.rows())  # Also those that its stride skips.
+        if (shared := overlap.rows_also_in(pool, rows)) is not None:
             pool = pool.keeping(RowMap(~shared, False))
-    if placed and rule.by not in (None, "row", "order") and not rule.allow_overlap:
-        left = division.units_by(pool, rule.by, "split_by").names
+    if placed and rule.has_units and not rule.allow_overlap:
+        taken = set(division.units_by(pool, rule.by, "split_by").names)
         for name, table in placed.items():
             units = division.units_by(table, rule.by, "split_by").names
-            if both := [text for unit, text in units.items() if unit in left]:
+            if both := [text for unit, text in units.items() if unit in taken]:
                 raise InputError(
                     f"split_by keeps together {shown(both)}, but the split {name!r} takes only "
                     f"some of that. {overlap.ALLOW}"
                 )
+            taken.update(units)
     return pool
 
 
 def _limited(table: Table, limit: float | None, rule: Rule) -> Table:
-    count = table.samples.count() if limit else 0
-    wanted = int(limit) if limit and limit > 1 else max(1, round((limit or 1) * count))
+    if limit is None:
+        return table
+    count = table.samples.count()
+    wanted = int(limit) if limit > 1 else max(1, round(limit * count))
     if wanted >= count:
         return table
     classes = None

@@ -19,7 +19,9 @@ _RELEASED = ("train", "validation", "test")
 
 def stage_of(name: str) -> int:
     """0 for a name of the training split, and more for those that come later. Others are last."""
-    matches = (re.match(f"({words})(set|data)?(?![a-z])", name.lower()) for words in _SPELLINGS)
+    matches = (
+        re.match(f"({words})(set|data)?(?![a-z])", str(name).lower()) for words in _SPELLINGS
+    )
     return next((stage for stage, match in enumerate(matches) if match), len(_SPELLINGS))
 
 

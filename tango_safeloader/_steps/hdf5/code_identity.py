@@ -93,7 +93,7 @@ class _CodeReader:
         elif cls in (dict, types.MappingProxyType):
             yield from (part for item in obj.items() for part in item)
         elif cls in (set, frozenset):  # Their order differs from process to process.
-            yield from sorted(map(_digest, obj))
+            yield from sorted(map(self._digest, obj))
         elif issubclass(cls, torch.Tensor):
             values = obj.detach().cpu().to_dense().contiguous().reshape(-1)
             yield str(obj.dtype), tuple(obj.shape), values.view(torch.uint8).numpy()
@@ -110,6 +110,13 @@ class _CodeReader:
             yield obj.__func__, obj.__self__
         else:
             yield from (cls, _state_of(obj))
+
+    def _digest(self, obj: Any) -> str:
+        reader = _CodeReader()
+        reader._seen = {} if type(obj) in _PLAIN else dict(self._seen)
+        reader.read(obj)
+        self.adds_something |= reader.adds_something
+        return reader.hash.hexdigest()
 
     def _of_function(self, function: types.FunctionType, is_hidden: bool) -> Iterator[Any]:
         held = [value for _, value in object_graph.members(function, with_globals=False)]
@@ -136,11 +143,6 @@ class _CodeReader:
 
 _SEEN_THROUGH = (types.FunctionType, types.CodeType, functools.partial)
 _IS_MADE_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
-
-
-def _digest(obj: Any) -> str:
-    (reader := _CodeReader()).read(obj)
-    return reader.hash.hexdigest()
 
 
 def _state_of(obj: Any) -> Any:

@@ -4,6 +4,7 @@ import json
 import os
 import posixpath
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from tango_safeloader._dataset.splitting.division import Rule
 from tango_safeloader._dataset.splitting.split_specs import Split, read_splits
 from tango_safeloader._dataset.splitting.splits import keys_to_measure, make_splits, training_split
 from tango_safeloader._dataset.table import Table
-from tango_safeloader._util.errors import MissingFileError
+from tango_safeloader._util.errors import InputError, MissingFileError
 from tango_safeloader._util.inputs import located
 
 
@@ -186,8 +187,19 @@ class HDF5Plan:
             names = list(_names_in("", spec.fields).values()) if _is_plain(spec) else []
             names += [each.dataset for each in (*spec.where, *own) if each.dataset]
             files += files_behind(path, names + [n for each in seen for n in each.linked_names])
-            corrected |= {key for survey in seen for key in survey.corrected}
+            corrected |= seen[0].corrected
+            corrected |= {f"by {n}" for n, survey in enumerate(seen[1:]) if survey.corrected}
+            corrected |= self._kept_as_stored(file, spec, surveys)
         return Reading(files, sorted(corrected))
+
+    def _kept_as_stored(self, file: Any, spec: DatasetSpec, surveys: Surveys) -> set[str]:
+        """The fields that say ``unpack: false``, where nothing else in the id would show it."""
+        asked = {k: replace(f, unpack=None) for k, f in spec.fields.items() if f.unpack is False}
+        with suppress(InputError):  # Without it they are refused, so that no id is theirs.
+            if asked:
+                survey = survey_file(file, spec.groups, asked, True, surveys)
+                return {f"{key} as stored" for key in survey.decoded - survey.corrected}
+        return set()
 
 
 def with_text_files(given: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from tango_safeloader._dataset.files.paths import expand_paths, file_proxies
 from tango_safeloader._dataset.files.sources import parse_cache_bytes
 from tango_safeloader._dataset.showing import metadata_of
 from tango_safeloader._dataset.splitting import time_order
+from tango_safeloader._dataset.splitting.split_specs import path_of_split
 from tango_safeloader._dataset.splitting.splits import keys_to_measure, measure, with_figures
 from tango_safeloader._handles.recipe import Recipe
 from tango_safeloader._steps.arguments import is_pending, steps_in
@@ -202,8 +203,12 @@ def _identity_by_keys(given: Mapping[str, Any], by_content: bool) -> dict[str, A
         del identity["concatenate"]
     if identity.get("split_by") == "order" and isinstance(splits := given["splits"], Mapping):
         identity |= {"in_time_order": True} if time_order.differs_from_format_2(splits) else {}
-    if given["path"] is not None and not is_pending(given["path"]):
-        identity["path"] = digests(expand_paths(given["path"]))
+    splits = given["splits"] if isinstance(given["splits"], Mapping) else {}
+    paths = [given["path"], *(path_of_split(given["path"], each) for each in splits.values())]
+    known = {id(path): path for path in paths if path is not None and not is_pending(path)}
+    if files := [file for path in known.values() for file in expand_paths(path)]:
+        identity["path"] = keys["path"] if is_pending(keys["path"]) else None
+        identity["files"] = list(map(os.path.basename, files)), digests(files)
     return identity
 
 
