@@ -64,6 +64,11 @@ class Crop:
     def check_keys(self, fields: Mapping[str, Field]) -> None:
         with located("crop"):
             refuse_unknown(self.fields or (), fields, "field")
+            if not self.fields and (pictures := [key for key in fields if fields[key].decode]):
+                raise InputError(
+                    f"it cannot cut {pictures[0]!r}, which is decoded. Crop that in a transform, "
+                    "or name the fields to crop."
+                )
             for key in self.fields or ():
                 if not _is_regular(fields[key]):
                     raise InputError(
@@ -79,7 +84,7 @@ def _is_regular(field: Field) -> bool:
 def _overlap(given: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     """From a length or a fraction of the tile's, for all axes or in a list for each."""
     each = given if isinstance(given, (list, tuple)) else [given] * len(shape)
-    parsed = [number("overlap", value) for value in each]
+    parsed = [number("overlap", value, "0 or more") for value in each]
     lengths = [
         int(v * n) if v < 1 else integer("overlap", v) for v, n in zip(parsed, shape, strict=False)
     ]

@@ -204,3 +204,20 @@ def test_matrices_that_cannot_be_read_by_rows_or_together():
         step(fields="X", splits={"train": "a.h5ad", "test": "b.h5ad"})
     with pytest.raises(InputError, match=r"CSC.*tocsr"):
         HDF5Dataset("c.h5ad", "X")
+
+
+def test_long_ids_are_not_rounded():
+    netcdf("i8", 2**60 + np.arange(3), fill_value=-1)
+    with pytest.raises(InputError, match=r"a float would round.*'int64'"):
+        HDF5Dataset("a.nc", "x")[0]
+    assert column(HDF5Dataset("a.nc", {"x": {"name": "x", "dtype": "int64"}}))[1] == 2**60 + 1
+
+
+def test_records_that_were_never_written():
+    with netCDF4.Dataset("a.nc", "w") as file:
+        file.createDimension("time", None)
+        file.createVariable("x", "f4", ("time",))[:3] = 1
+        file.createVariable("y", "f4", ("time",))[:5] = 1
+    assert len(HDF5Dataset("a.nc", "y")) == 5
+    with pytest.raises(InputError, match="only 3 of its 5 records"):
+        HDF5Dataset("a.nc", "x")

@@ -9,6 +9,8 @@ import numpy as np
 import PIL.Image
 import pytest
 import toy
+from harness import ref
+from tango import Step, StepGraph
 
 from tango_safeloader import BalancedSampler, BlockShuffleSampler, HDF5Dataset, SafeDataLoader
 from tango_safeloader._dataset.reading import finishing
@@ -156,6 +158,10 @@ def test_pictures(monkeypatch):
     for field in ({"name": "rows"}, {"name": "bytes"}, {"name": "flat", "offsets": "starts"}):
         dataset = HDF5Dataset("a.h5", {"x": field | {"decode": "image"}})
         assert column(dataset) == wanted and dataset[0]["x"].dtype == np.uint8
+    whole = HDF5Dataset("a.h5", {"x": {"name": "rows", "decode": "image"}}, window="all")
+    assert [each.tolist() for each in whole[0]["x"]] == wanted
+    with pytest.raises(InputError, match="cannot cut 'x', which is decoded"):
+        HDF5Dataset("a.h5", {"x": {"name": "rows", "decode": "image"}}, crop={"shape": [2]})
     scaled = HDF5Dataset("a.h5", {"x": {"name": "rows", "decode": "image", "normalize": True}})
     assert np.concatenate(list(map(np.ravel, column(scaled)))).std() == pytest.approx(1)
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
@@ -224,3 +230,21 @@ def test_a_list_of_transforms_is_applied_in_order():
     assert train[0] == 2 and train.transform.functions[0].func is toy.jitter
     assert b"tango_safeloader.transforms" in pickle.dumps(train)
     assert pickle.loads(pickle.dumps(train))[0] == 2
+
+
+@Step.register("tests::number")
+class Number(Step):
+    def run(self, number: int) -> int:
+        return number
+
+
+def test_references_within_lists():
+    write("a.h5", x=np.arange(3.0)[:, None], y=range(3))
+    data = {"type": "safeloader::hdf5", "path": "a.h5", "fields": ["x", "y"]}
+    data["where"] = [{"name": "y", "min": ref("one")}]
+    data["splits"] = {"train": {"transform": [{"type": "toy.jitter", "scale": ref("zero")}]}}
+    numbers = {
+        name: {"type": "tests::number", "number": n} for n, name in enumerate(["zero", "one"])
+    }
+    train = StepGraph.from_params({"data": data, **numbers})["data"].result()["train"]
+    assert [float(item["x"][0]) for item in train] == [1, 2]

@@ -197,3 +197,11 @@ def test_the_id_follows_the_files_though_another_key_is_a_reference():
         return Step.by_name("safeloader::hdf5")(**keys).unique_id
 
     assert id_with([1]) == id_with([1]) != id_with([2])
+
+
+def test_a_file_that_arrives_is_refused_though_another_key_is_a_reference():
+    write("a.h5", x=[1])
+    data = Step.by_name("safeloader::hdf5")(path="*.h5", fields="x", seed=Seed())
+    write("b.h5", x=[2])
+    with pytest.raises(InputError, match="appeared or changed since this run began"):
+        data.result()

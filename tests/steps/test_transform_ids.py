@@ -25,6 +25,7 @@ def plain(item, offset=3):
     if item is None or item["x"] is None:
         pass
     from ids_late import late
+    log.debug(NOISE, MASKED, getattr(ids_helpers, NAME))
     log.debug(generator.random() + random.random())
     return [helper(v) * SCALE + ids_helpers.SHIFT + late() for v in (WEIGHTS, WORDS, PATTERN)]
 
@@ -48,12 +49,23 @@ class Scale(Base):
     def __call__(self, item):
         return self.inner(item)
 
+def make(inner):
+    return lambda item: inner(item)
+
+closure = make(plain)
+NOISE, MASKED, NAME = np.random.default_rng(8), np.ma.array([1], mask=[0]), "other"
+
 def both(item, others):
     return item
 """
-FILES = {"ids_module": SOURCE, "ids_helpers": "SHIFT = 4", "ids_late": "def late(): return 6"}
+FILES = {
+    "ids_module": SOURCE,
+    "ids_helpers": "SHIFT = 4; other = 11",
+    "ids_late": "def late(): return 6",
+}
 FORMS = {
     "named": lambda module: "ids_module.plain",
+    "closure": lambda module: "ids_module.closure",
     "decorated": lambda module: "ids_module.decorated",
     "registered": lambda module: {"type": "ids::registered"},
     "class": lambda module: {"type": "ids_module.Scale", "factor": 1},
@@ -73,6 +85,7 @@ EDITS += [
     ("SHIFT = 4", "SHIFT = 5"),
     ("n 6", "n 7"),
 ]
+EDITS += [("rng(8)", "rng(9)"), ("mask=[0]", "mask=[1]"), ("other = 11", "other = 12")]
 LAYOUT = [
     (
         "def plain(item, offset=3):",

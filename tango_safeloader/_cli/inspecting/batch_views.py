@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tango_safeloader._util.errors import printable
+from tango_safeloader._util.errors import InputError, printable
 from tango_safeloader._util.inputs import import_extra
 
 _DRAWN = 8
@@ -76,7 +76,10 @@ def draw(batch: Any, path: str, classes: Mapping[str, list[Any]]) -> None:
         axis.set_title("\n".join(lines), fontsize=9, parse_math=False)
         if not arrays:
             axis.set_axis_off()
-    figure.savefig(path, dpi=90)
+    try:
+        figure.savefig(path, dpi=90)
+    except ValueError as error:  # Such as an ending that names no format.
+        raise InputError(f"--plot {path}: {error}") from None
 
 
 def _draw_one(axis: Any, values: np.ndarray) -> None:

@@ -98,15 +98,17 @@ def _of_config(source: str, wanted: str | None, plot: str | None, given: dict[st
     config = load_config(source, needs_data=True, **given)
     title, options = subjects.from_config(config, wanted)
     steps: Report = {}
-    classes: dict[str, list[Any]] = {}
+    chosen = next((each.step for each in config.steps if each.name == wanted), None)
+    related = chosen and {each.name for each in (chosen, *chosen.recursive_dependencies)}
     for step in (each for each in config.steps if type(each.step) is HDF5Step):
-        if not config.results.missing(step.step):
+        if not config.results.missing(step.step) and (not related or step.name in related):
             result = config.results.fill_in(step.step, step.step)
-            classes |= result.metadata.get("classes", {})
             splits = {name: _of_split(split) for name, split in result.items()}
             steps[step.name] = {"splits": splits, "metadata": result.metadata}
     batch = _first_batch(options)
     if plot:
+        view = columnar_source(options["dataset"])
+        classes = getattr(view and view.dataset, "metadata", {}).get("classes", {})
         batch_views.draw(batch, plot, classes)
     fields = {name: batch_views.figures_of(value) for name, value in batch_views.parts_of(batch)}
     return {"steps": steps, "loader": title, "batch": fields}

@@ -154,11 +154,12 @@ def _read_parquet(path: str) -> tuple[list[str], list[list[str]], str]:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {printable(path, one_line=True)}: {error}") from None
 
-    def cell(value: Any) -> str:
-        return repr(value) if type(value) is float else label(value).strip()
+    def cells(column: Any) -> list[str]:
+        number = {"float": np.float32, "halffloat": np.float16, "double": float}.get(
+            str(column.type)
+        )
+        values = column.to_pylist()
+        return [str(number(v)) if number and v is not None else label(v).strip() for v in values]
 
-    return (
-        table.column_names,
-        [list(map(cell, column.to_pylist())) for column in table.columns],
-        ",",
-    )
+    flat = [number for number, column in enumerate(table.columns) if not column.type.num_fields]
+    return [table.column_names[n] for n in flat], [cells(table.column(n)) for n in flat], ","

@@ -44,6 +44,8 @@ class Packing(NamedTuple):
     unsigned: bool
     dtype: np.dtype[Any] | None
     """The narrowest type that the values may have. ``None`` if they stay whole numbers."""
+    must_be_exact: bool
+    """Whether they are 64-bit integers that become floats only so as to show gaps."""
 
     def __call__(self, stored: Any) -> Any:
         stored = np.asarray(stored)
@@ -63,6 +65,11 @@ class Packing(NamedTuple):
                     f"whole number cannot show. For NaN, give the field a float dtype. {_AS_STORED}"
                 )
             return stored[()]
+        if self.must_be_exact and (inexact := (np.abs(stored) > 2**53) & ~gaps).any():
+            raise InputError(
+                f"{self.name!r} has {stored[inexact].flat[0]}, which a float would round. Give it "
+                f"the dtype {stored.dtype.name!r}."
+            )
         result = stored.astype(np.result_type(self.dtype, stored.dtype))
         if self.scale != 1:
             result *= self.scale
@@ -90,6 +97,8 @@ def of_dataset(
         attrs = file.real()[name].attrs
     if field.unpack is not False:
         _refuse_what_has_no_values(attrs, whole)
+        if field.unpack is None and "DIMENSION_LIST" in attrs:
+            _refuse_short_records(file.real()[name])
         if attribute(attrs.get("MATLAB_empty", 0)):
             is_text = attribute(attrs.get("MATLAB_class")) == "char"
             return Convention(Decoding(Empty(is_text)), True, True)
@@ -124,6 +133,19 @@ def _refuse_what_has_no_values(attrs: Any, whole: bool) -> None:
         )
     if attribute(attrs.get("MATLAB_empty", 0)) and not whole:
         raise InputError("it is an empty MATLAB array, so it has no rows.")
+
+
+def _refuse_short_records(dataset: h5py.Dataset) -> None:
+    """netCDF4 fills a variable up to the longest that shares its unlimited dimension."""
+    for axis, scales in enumerate(dataset.dims):
+        for scale in scales.values() if dataset.maxshape[axis] is None else ():
+            sharing = scale.attrs.get("REFERENCE_LIST", ())
+            length = max(len(scale), *(dataset.file[ref].shape[at] for ref, at in sharing), 0)
+            if length > dataset.shape[axis]:
+                raise InputError(
+                    f"only {dataset.shape[axis]:,} of its {length:,} records were written. Write "
+                    "the file again, as with nccopy, or say unpack: false to read only those."
+                )
 
 
 def _of_numbers(
@@ -174,6 +196,7 @@ def _of_numbers(
     is_float = asked in ("f", "c") or (has_gaps and not asked)
     is_float = is_float or field.unpack or is_scaled or (dtype.kind == "f" and not asked)
     result = np.result_type(np.float32, scale.dtype, offset.dtype) if is_float else None
-    packing = Packing(name, scale, offset, tuple(missing), least, most, unsigned, result)
+    is_long = dtype.str[1:] in ("i8", "u8") and not (asked or is_scaled or field.unpack)
+    packing = Packing(name, scale, offset, tuple(missing), least, most, unsigned, result, is_long)
     is_corrected = is_bounded or (not field.unpack and (is_scaled or has_gaps or unsigned))
     return Convention(Decoding(packing), not field.unpack, is_corrected)

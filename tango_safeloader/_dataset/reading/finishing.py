@@ -24,7 +24,14 @@ def pillow() -> Any:
 
 
 def decode_images(column: Any, has_window: bool) -> list[np.ndarray]:
-    return [stacked(list(map(_image, each))) if has_window else _image(each) for each in column]
+    def is_several(value: Any) -> bool:
+        return has_window or (
+            isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "OSV"
+        )
+
+    return [
+        stacked(list(map(_image, each))) if is_several(each) else _image(each) for each in column
+    ]
 
 
 def _image(encoded: Any) -> np.ndarray:

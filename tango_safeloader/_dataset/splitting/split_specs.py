@@ -11,7 +11,7 @@ from tango_safeloader._dataset.choosing.conditions import Condition, parse_where
 from tango_safeloader._dataset.cropping import Crop
 from tango_safeloader._dataset.samples import Window, parse_stride
 from tango_safeloader._dataset.splitting.division import FOLDED, Rule
-from tango_safeloader._dataset.splitting.time_order import in_time_order
+from tango_safeloader._dataset.splitting.time_order import in_time_order, stage_of
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import integer, located, number, refuse_unknown, refuse_url
 
@@ -84,6 +84,8 @@ def _check_together(parsed: dict[str, Split], written: Any, rule: Rule) -> None:
         raise InputError(f"the fractions in splits leave nothing for the folds: {fractions}.")
     if rule.by == "order" and fractions:
         in_time_order(fractions, bool(rule.folds))
+    if rule.folds and (twins := [n for n in parsed if n not in FOLDED and stage_of(n) < 2]):
+        raise InputError(f"folds makes train and validation, so leave out {twins[0]!r}.")
     is_limited = any(split.limit for split in parsed.values())
     for key, is_given in (("split_by", rule.by), ("stratify", rule.stratify and not is_limited)):
         if is_given and not (fractions or rule.folds):

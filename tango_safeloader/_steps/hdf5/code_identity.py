@@ -34,14 +34,15 @@ _NOT_CODE |= {"__annotations__", "__annotate_func__", "__annotations_cache__", "
 _NOT_CODE |= {"__dataclass_fields__", "__dataclass_params__", "__static_attributes__"}
 
 
-def code_digest(transforms: list[Any]) -> str | None:
+def code_digest(transforms: list[tuple[Any, bool]]) -> str | None:
     """A digest of the user's code that these reach, and of the values that the code uses.
 
-    ``None`` if ``unnamed_identity`` and Tango's own hash show all of that.
+    Each comes with whether a config names it. ``None`` if ``unnamed_identity`` and Tango's
+    own hash show all of that.
     """
     reader = _CodeReader()
-    for transform in transforms:
-        reader.read(transform)
+    for transform, is_named in transforms:
+        reader.read(transform, is_named)
     return reader.hash.hexdigest() if reader.adds_something else None
 
 
@@ -52,8 +53,8 @@ class _CodeReader:
         self.hash, self.adds_something = xxhash.xxh3_128(), False
         self._seen: dict[int, tuple[int, Any]] = {}
 
-    def read(self, root: Any) -> None:
-        waiting = [(root, False)]  # Each with whether it is within an object, not a function.
+    def read(self, root: Any, is_hidden: bool = True) -> None:
+        waiting = [(root, is_hidden)]  # Each with whether ``unnamed_identity`` misses it.
         while waiting:
             obj, is_hidden = waiting.pop()
             if type(obj) in _PLAIN:
@@ -73,7 +74,7 @@ class _CodeReader:
     def _parts(self, obj: Any, is_hidden: bool) -> Iterator[Any]:
         cls = type(obj)
         if issubclass(cls, _STATE_IS_NO_SETTING):
-            yield cls.__name__
+            yield cls.__name__, _seed_of(obj)
         elif cls is types.FunctionType:
             yield from self._of_function(obj, is_hidden)
         elif cls is types.CodeType:
@@ -97,6 +98,8 @@ class _CodeReader:
         elif issubclass(cls, torch.Tensor):
             values = obj.detach().cpu().to_dense().contiguous().reshape(-1)
             yield str(obj.dtype), tuple(obj.shape), values.view(torch.uint8).numpy()
+        elif issubclass(cls, np.ma.MaskedArray):
+            yield np.asarray(obj), np.ma.getmaskarray(obj), np.asarray(obj.fill_value)
         elif issubclass(cls, np.ndarray) and not obj.dtype.hasobject:
             yield (
                 str(obj.dtype),
@@ -131,18 +134,30 @@ class _CodeReader:
         for statement in uses.imports:
             name = statement.absolute(function.__globals__.get("__package__"))
             values += map(_own_module, (name, *(f"{name}.{each}" for each in statement.names)))
+        words = uses.words | {value for value in values if type(value) is str}  # For getattr.
+        if "globals" in words:
+            values += (function.__globals__[w] for w in sorted(words & function.__globals__.keys()))
         entered = set()
         for value in values:  # It grows, by what the code may take from the user's modules.
             if isinstance(value, types.ModuleType) and not is_library(value.__name__):
                 self.adds_something = True
-                words = () if value in entered else sorted(uses.words & vars(value).keys())
-                values += (vars(value)[word] for word in words if not word.startswith("__"))
+                names = () if value in entered else sorted(words & vars(value).keys())
+                values += (vars(value)[word] for word in names if not word.startswith("__"))
                 entered.add(value)
         yield function.__code__, function.__defaults__, function.__kwdefaults__, values
 
 
 _SEEN_THROUGH = (types.FunctionType, types.CodeType, functools.partial)
 _IS_MADE_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+
+
+def _seed_of(obj: Any) -> Any:
+    """The seed that a generator was given, if it remembers one. Its state differs in each run."""
+    if isinstance(obj, np.random.Generator):
+        entropy = getattr(obj.bit_generator._seed_seq, "entropy", None)  # type: ignore[attr-defined]
+        return None if isinstance(entropy, int) and entropy >= 2**64 else entropy
+    is_own = isinstance(obj, torch.Generator) and obj is not torch.default_generator
+    return obj.initial_seed() if is_own else None
 
 
 def _state_of(obj: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tango.common import DatasetDict
+from tango.common import DatasetDict, Params
 from tango.step import Step
 from tango.workspaces import LocalWorkspace
 
@@ -30,6 +30,7 @@ from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import Raw, located
 
 _IDENTITIES = ("content", "stat")
+_LISTS = ("transform", "where")
 _FIRST_KEYS = ("fields", "path", "splits", "seed")
 _LATER_KEYS = {
     **{"groups": None, "window": None, "stride": 1, "crop": None, "split_by": None},
@@ -79,6 +80,8 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
         with located(f'step "{self.name}"'):
             # Outside a workspace nothing is cached, so hashing the files would only cost time.
             step_id = self.unique_id if self._workspace else None
+            if step_id and is_pending(_data_keys(self.kwargs)):
+                self._files.require_same(_named_files(self.kwargs))
             pinned = self._pinned(given, self._workspace)
             # A step that is not cached may write its files anew for each step that needs them.
             if all(step.cache_results for step in steps_in(_data_keys(self.kwargs))):
@@ -112,6 +115,9 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
     def _validate(self, name: str, kwargs: dict[str, Any]) -> None:
         self._files = RunFiles()
         self._recipes: dict[str, list[Recipe]] = {}
+        kwargs.update(
+            {key: _with_dicts(kwargs[key]) for key in kwargs.keys() & {*_LISTS, "splits"}}
+        )
         given = with_defaults(type(self), kwargs)
         if given["identity"] not in _IDENTITIES:
             raise InputError(f"identity must be 'content' or 'stat'; got {given['identity']!r}.")
@@ -137,6 +143,7 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
         by_content = given["identity"] == "content"
         if is_pending(_data_keys(given)):
             identity = _identity_by_keys(given, by_content)
+            self._files.require_same(_named_files(given))
         else:
             pinned = self._pinned(given, None, by_content)
             self._note_files(pinned.plan)
@@ -177,6 +184,15 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
             return expand_paths(self._plan_in(workspace, given).paths[split])
 
 
+def _with_dicts(value: Any) -> Any:
+    """Tango leaves the objects in a list as ``Params``, in which it resolves no reference."""
+    if type(value) is list:
+        return [each.as_dict(quiet=True) if isinstance(each, Params) else each for each in value]
+    if type(value) is dict:
+        return {key: _with_dicts(each) for key, each in value.items()}
+    return value
+
+
 def _data_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that say which samples there are. No transform is among them, not even a split's."""
     keys = {key: given[key] for key in (*_FIRST_KEYS, *_LATER_KEYS, "allow_overlap")}
@@ -203,13 +219,25 @@ def _identity_by_keys(given: Mapping[str, Any], by_content: bool) -> dict[str, A
         del identity["concatenate"]
     if identity.get("split_by") == "order" and isinstance(splits := given["splits"], Mapping):
         identity |= {"in_time_order": True} if time_order.differs_from_format_2(splits) else {}
-    splits = given["splits"] if isinstance(given["splits"], Mapping) else {}
-    paths = [given["path"], *(path_of_split(given["path"], each) for each in splits.values())]
-    known = {id(path): path for path in paths if path is not None and not is_pending(path)}
-    if files := [file for path in known.values() for file in expand_paths(path)]:
+    if files := _hdf5_files(given):
         identity["path"] = keys["path"] if is_pending(keys["path"]) else None
         identity["files"] = list(map(os.path.basename, files)), digests(files)
     return identity
+
+
+def _hdf5_files(given: Mapping[str, Any]) -> list[str]:
+    """Those that the keys name, and that no other step has to make."""
+    splits = given["splits"] if isinstance(given["splits"], Mapping) else {}
+    paths = [given["path"], *(path_of_split(given["path"], each) for each in splits.values())]
+    known = {id(path): path for path in paths if path is not None and not is_pending(path)}
+    return [file for path in known.values() for file in expand_paths(path)]
+
+
+def _named_files(given: Mapping[str, Any]) -> list[str]:
+    """How those, and any table or list, are now."""
+    files = _hdf5_files(given)
+    with_text_files(given, lambda path: is_pending(path) or files.append(full_path(path)))  # type: ignore[func-returns-value]
+    return list(map(stat_digest, files))
 
 
 def _statistics(tables: dict[str, Any], step_id: str | None, pinned: Pinned) -> dict[str, Any]:

@@ -74,6 +74,13 @@ class RunFiles:
     surveys: Surveys = field(default_factory=dict)
     pinned: dict[str, Pinned] = field(default_factory=dict)
     """By the results of other steps that the keys refer to, which differ between workspaces."""
+    _named: list[str] | None = None
+
+    def require_same(self, named: list[str]) -> None:
+        """Where a key is a reference, the id has the files that the others named at first."""
+        self._named = named if self._named is None else self._named
+        if named != self._named:
+            raise InputError(f"A file or table has appeared or changed {_SINCE}")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RunFiles":
         return self

@@ -68,15 +68,16 @@ def _as_written(transform: Any) -> Any:
     return unnamed_identity(transform)
 
 
-def _code(transform: Any) -> Iterator[Any]:
+def _code(transform: Any) -> Iterator[tuple[Any, bool]]:
     """The transform, or for one in a config what it names, also in its arguments."""
     if isinstance(transform, Lazy):
-        yield transform._constructor
+        yield transform._constructor, True
         transform = lazy_keys(transform)
     if components.is_spec(transform):
-        yield from _named_in({"type": transform} if isinstance(transform, str) else transform)
+        spec = {"type": transform} if isinstance(transform, str) else transform
+        yield from ((each, True) for each in _named_in(spec))
     elif callable(transform) and not is_pending(transform):
-        yield transform
+        yield transform, False
 
 
 def _named_in(value: Any) -> Iterator[Any]:
