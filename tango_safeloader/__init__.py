@@ -23,10 +23,8 @@ from tango_safeloader._loader.samplers.ordered import BlockShuffleSampler
 from tango_safeloader._pickling.check.checker import Report, check
 from tango_safeloader._pickling.portable import portable
 from tango_safeloader._steps import tango_fixes as _tango_fixes
-from tango_safeloader._steps.hdf5 import hdf5_step  # noqa: F401  (It registers its step.)
 from tango_safeloader._steps.mixin import SafeLoaderStep, safeloader_step
 from tango_safeloader._steps.mixin import serve_stock_steps as _serve_stock_steps
-from tango_safeloader._steps.model import predict, torch_steps  # noqa: F401  (So do these.)
 from tango_safeloader._util.errors import Problem, UnpicklableError
 from tango_safeloader._workers.start.context import get_context
 
@@ -50,7 +48,7 @@ __all__ = [
     "safeloader_step",
 ]
 
-_stored_names.install()
+_stored_names.install()  # It imports every step, and so registers it.
 _registration.install(_builtin.KINDS)
 _tango_fixes.apply()
 _serve_plain_loaders()

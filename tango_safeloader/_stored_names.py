@@ -37,7 +37,9 @@ STORED_NAMES = {
     # A run's stored config names its steps so, and Tango takes no name with a leading underscore.
     "steps.hdf5_step": ("_steps.hdf5.hdf5_step", "HDF5Step"),
     "steps.predict": ("_steps.model.predict", "FileFormat PredictStep"),
-    "steps.torch_steps": ("_steps.model.torch_steps", "SafeEvalStep SafeTrainStep"),
+    "steps.torch_steps": ("_steps.torch_steps", "SafeEvalStep SafeTrainStep"),
+    "steps.map": ("_steps.storing.map_step", "MappedFormat MapStep"),
+    "mapped": ("_steps.storing.mapped_dataset", "MappedDataset"),
 }
 
 

@@ -19,7 +19,7 @@ LAYERS = [
     ["_loader"],
     ["_dataset"],
     ["_steps"],
-    ["_cli", "_stored_names", "demo", "__init__"],
+    ["_cli", "_stored_names", "demo", "__init__", "__main__"],
 ]
 PACKAGE = ROOT / "tango_safeloader"
 
@@ -104,7 +104,7 @@ def test_the_names_of_files_and_classes_occur_once():
 def test_the_flag_runs_none_of_the_users_files(project):
     """`-i` imports the top-level namesake of each subpackage that has an __init__.py."""
     names = {path.stem for path in PACKAGE.rglob("*")} | {"cli", "steps", "workers", "datasets"}
-    for name in names - sys.stdlib_module_names - {"__init__", "__pycache__"}:
+    for name in names - sys.stdlib_module_names - {"__init__", "__main__", "__pycache__"}:
         project.write(f"{name}.py", "raise SystemExit('imported by mistake')")
     config = project.config(file={"type": "tango_safeloader.demo.MakeStripes", "rows": 4})
     assert "Finished run" in project.tango(config)

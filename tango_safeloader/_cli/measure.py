@@ -17,7 +17,8 @@ from tango_safeloader._loader.collate import reads_columns
 from tango_safeloader._loader.columnar import columnar_source
 from tango_safeloader._loader.loader import SafeDataLoader
 from tango_safeloader._pickling.portable import without_portable
-from tango_safeloader._steps.model.counting import counted_batches
+from tango_safeloader._steps.model.whole_pass import WholePass
+from tango_safeloader._steps.ranks.team import Team
 from tango_safeloader._util.errors import InputError
 
 _TRANSFORM_NAMES = ("transform", "transforms", "target_transform")  # Ours, and torchvision's.
@@ -80,11 +81,12 @@ def _time_stages(
 
 
 def _epoch_after_epoch(loader: Any) -> Iterator[tuple[Any, int]]:
+    whole = WholePass(loader, Team())
     while True:
         empty = True
-        for counted in counted_batches(loader):
+        for part in whole.parts():
             empty = False
-            yield counted
+            yield part.batch, part.samples
         if empty:
             raise InputError("The loader gives no batches.")
 

@@ -91,10 +91,7 @@ class HDF5Dataset(ColumnarDataset):
         interleaved = self._draws and self.transform is not None
         if interleaved or type(self).__getitem__ is not _GETITEM:
             return [self[index] for index in indices]
-        if not len(wanted := _as_indices(indices)):
-            return []
-        keys, columns = self._hdf5.sources.fields, self._hdf5.read(wanted, as_array)
-        items = [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
+        items = self._stored_items(indices)
         return items if self.transform is None else [self.transform(item) for item in items]
 
     def split(
@@ -210,6 +207,12 @@ class HDF5Dataset(ColumnarDataset):
         return {
             key: _collated(each) for key, each in table.read_as_tensors(rows, _as_tensor).items()
         }
+
+    def _stored_items(self, indices: Iterable[int]) -> list[dict[str, Any]]:
+        if not len(wanted := _as_indices(indices)):
+            return []
+        keys, columns = self._hdf5.sources.fields, self._hdf5.read(wanted, as_array)
+        return [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
 
     def _has_own_items(self) -> bool:
         cls = type(self)

@@ -32,7 +32,7 @@ from tango_safeloader._loader.samplers.ordered import (
     is_ordered,
     row_sampler,
 )
-from tango_safeloader._loader.samplers.share import ALONE
+from tango_safeloader._loader.samplers.share import ALONE, RankShare
 from tango_safeloader._loader.step_options import present_options, take_from_step
 from tango_safeloader._loader.wrappers import has_set_epoch, with_set_epoch
 from tango_safeloader._util.errors import InputError
@@ -74,6 +74,7 @@ class SafeDataLoader(DataLoader, Generic[Item]):
 
     verify, fast_hdf5, skip_errors = False, True, 0
     shard: bool | None = None
+    _turn: RankShare | None = None
     _loaded: dict[str, Any] | None = None
     """What ``load_state_dict`` was given, until the next pass begins."""
 
@@ -239,7 +240,7 @@ class SafeDataLoader(DataLoader, Generic[Item]):
             method = context.get_start_method()
             context = SafeContext(method if method in START_METHODS else "auto")
         ours = {name: getattr(self, name) for name in ("seed", *_LATER_OPTIONS)}
-        return PassPlan.of(self, context, **ours)
+        return PassPlan.of(self, context, turn=self._turn, **ours)
 
     def _begin_pass(self) -> Batches:
         start, passes = time.perf_counter(), self._running

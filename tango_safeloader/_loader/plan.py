@@ -41,6 +41,9 @@ class PassPlan:
     skip_errors: int = 0
     verify: bool = False
     fast_hdf5: bool = True
+    turn: RankShare | None = None
+    """If set, the pass is seeded as in a process that is alone. Of a map-style dataset's batches,
+    it makes only this rank's: every ``ranks``-th."""
 
     @classmethod
     def of(cls, loader: DataLoader[Any], context: SafeContext, **ours: Any) -> "PassPlan":
@@ -71,6 +74,11 @@ class PassPlan:
     def share(self) -> RankShare:
         """The part of the data that is this process's, if the sampler or ``shard`` splits it."""
         return ALONE if self.shard is False else share_of_this_rank()
+
+    @property
+    def seeded_as(self) -> RankShare:
+        """The rank whose random draws the pass makes."""
+        return share_of_this_rank() if self.turn is None else ALONE
 
     @property
     def holders(self) -> dict[str, Any]:

@@ -28,6 +28,8 @@ class StepDefaults:
     worker_options: dict[str, Any] = field(default_factory=dict)
     loaders_seeded: int = 0
     waited_seconds: float = 0
+    worked_seconds: float = 0
+    """The time that workers have spent making the batches, all together."""
     most_workers: int = 0
     """The largest worker count among the loaders that the step has waited for."""
     is_safe: bool = True
@@ -90,6 +92,11 @@ def note_wait(seconds: float, num_workers: int) -> None:
     if step := current():
         step.waited_seconds += seconds
         step.most_workers = max(step.most_workers, num_workers)
+
+
+def note_work(seconds: float) -> None:
+    if step := current():
+        step.worked_seconds += seconds
 
 
 def require_length(dataset: Any) -> None:

@@ -32,7 +32,7 @@ def has_set_epoch(obj: Any) -> bool:
 
 def with_set_epoch(dataset: Any) -> list[Any]:
     """The outermost datasets that have ``set_epoch``. Each answers for those inside it."""
-    return list(filter(has_set_epoch, _datasets_in(dataset, stop_at_set_epoch=True)))
+    return list(filter(has_set_epoch, datasets_in(dataset, stop_at_set_epoch=True)))
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def attributes_restored(dataset: Any) -> Iterator[None]:
 
     The main process reads a sample now and then. What that opened could not be sent to workers.
     """
-    parts = [part for part in _datasets_in(dataset) if not is_proxy(part)]
+    parts = [part for part in datasets_in(dataset) if not is_proxy(part)]
     holders: list[Any] = [vars(part) for part in parts if type(part).__dictoffset__]
     holders += [
         value
@@ -97,7 +97,9 @@ def show_indices(indices: Any) -> str:
     return _SHOWN.repr(list(map(plain, indices)) if type(indices) is list else plain(indices))
 
 
-def _datasets_in(dataset: Any, stop_at_set_epoch: bool = False) -> Iterator[Any]:
+def datasets_in(dataset: Any, stop_at_set_epoch: bool = False) -> Iterator[Any]:
+    """The dataset, and those inside it."""
+
     def inner(obj: Any) -> Iterator[Any]:
         if is_proxy(obj) or (stop_at_set_epoch and has_set_epoch(obj)):
             return

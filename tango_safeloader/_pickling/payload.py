@@ -14,7 +14,7 @@ import random
 import sys
 import types
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import connection, context, heap, reduction, synchronize
@@ -159,15 +159,15 @@ def dump(obj: Any) -> Payload:
     return pickled(obj, PayloadPickler).payload()
 
 
-def pickled(obj: Any, cls: type[P]) -> P:
-    """A pickler of that class which has pickled ``obj``."""
+def pickled(obj: Any, cls: type[P], for_child: bool = True) -> P:
+    """A pickler of that class which has pickled ``obj``. Only a child can be handed locks."""
 
     def once(overlaps: views.Overlaps) -> P:
         pickler = cls(io.BytesIO(), overlaps)
         pickler.dump_payload(obj)
         return pickler
 
-    with starting_a_process():
+    with starting_a_process() if for_child else nullcontext():
         return views.keeping_views(once, to_process=True)
 
 

@@ -15,7 +15,7 @@ from tango.common.from_params import infer_constructor_params, infer_method_para
 from tango.step import FunctionalStep, Step
 
 from tango_safeloader._steps.arguments import steps_in
-from tango_safeloader._util.errors import SafeLoaderError
+from tango_safeloader._util.errors import RunEnded, SafeLoaderError
 from tango_safeloader._util.inputs import located, refuse_unknown
 
 T = TypeVar("T")
@@ -72,8 +72,27 @@ class CheckedStep(Step[T]):
         """Registers with ``Step``, the only registry in which a config's steps are looked up."""
         return Step.register(name, constructor, exist_ok)
 
+    @property
+    def unique_id(self) -> str:
+        if self.unique_id_cache is None:
+            given = self.kwargs
+            with located(f'step "{getattr(self, "name", self.class_name)}"'):
+                self.kwargs = self._identity_of(given)
+            try:
+                return super().unique_id
+            finally:
+                self.kwargs = given
+        return self.unique_id_cache
+
+    def _identity_of(self, given: dict[str, Any]) -> dict[str, Any]:
+        """What the result depends on, which Tango hashes in place of the arguments."""
+        return given
+
     def log_failure(self, exception: BaseException | None = None) -> None:
         """Print our errors again at exit, since other steps' output and a table will follow."""
+        if isinstance(exception, RunEnded):
+            logging.root.addFilter(_drop_traceback)
+            return
         super().log_failure(exception)
         if isinstance(exception, SafeLoaderError) and _under_tango_run():
             if not _errors_to_repeat:
@@ -144,4 +163,4 @@ def _drop_traceback(record: logging.LogRecord) -> bool:
     if isinstance(error, SafeLoaderError):
         record.msg, record.args = "The config cannot be run.", ()
         record.exc_text = f"{type(error).__name__}: {error}"
-    return True
+    return not isinstance(error, RunEnded)

@@ -36,28 +36,28 @@ from tango_safeloader._steps.arguments import (
     leaves,
 )
 from tango_safeloader._steps.mixin import SafeLoaderStep
+from tango_safeloader._steps.model.calling import forward_keys
+from tango_safeloader._steps.model.loader_keys import reading_each_once
+from tango_safeloader._steps.model.model_step import ModelStep, with_numbers_read
 from tango_safeloader._steps.model.predict import PredictStep
-from tango_safeloader._steps.model.predict_job import forward_keys, require_order
-from tango_safeloader._steps.model.torch_steps import SafeEvalStep, eval_batches
+from tango_safeloader._steps.model.prediction import require_order
+from tango_safeloader._steps.model.whole_pass import length_of
+from tango_safeloader._steps.torch_steps import SafeEvalStep, SafeTrainStep, check_training_keys
 from tango_safeloader._steps.validation import split_names
 from tango_safeloader._util.errors import InputError, explain
-from tango_safeloader._util.inputs import integer, located, refuse_unknown
+from tango_safeloader._util.inputs import located, refuse_unknown
 
 # For each run() that we know: the key of each split, and the keys that may give its loader.
-_LOADERS: dict[Any, dict[str, tuple[str, ...]]] = {
-    TorchTrainStep.run: {
-        "train_split": ("train_dataloader",),
-        "validation_split": ("validation_dataloader", "train_dataloader"),
-    },
+_OF_TRAINING = {
+    "train_split": ("train_dataloader",),
+    "validation_split": ("validation_dataloader", "train_dataloader"),
+}
+_LOADERS: dict[Any, Mapping[str, tuple[str, ...]]] = {
+    TorchTrainStep.run: _OF_TRAINING,
+    SafeTrainStep.run: _OF_TRAINING,
     TorchEvalStep.run: {"test_split": ("dataloader",)},
     SafeEvalStep.run: {"test_split": ("dataloader",)},
     PredictStep.run: {"split": ("dataloader",)},
-}
-_INTERVALS = ("validate_every", "checkpoint_every")
-_LEAST = {
-    **dict.fromkeys(("seed", "train_epochs", "eval_steps"), 0),
-    **dict.fromkeys(("train_steps", "validation_steps", "grad_accum", "device_count"), 1),
-    **dict.fromkeys(("log_every", *_INTERVALS), 1),
 }
 
 
@@ -71,11 +71,11 @@ def try_step(step: Step[Any], arguments: Mapping[str, Any]) -> None:
         _check_splits(arguments)
     if (loaders := _LOADERS.get(type(step).run)) is None:
         return
-    _check_numbers(arguments)
+    with_numbers_read(dict(arguments))
     # Callbacks and engines of the user's own may change a batch before the model gets it.
     model_gets_batch = _check_callbacks(arguments.get("callbacks"))
     if isinstance(step, TorchTrainStep):
-        _check_training_keys(arguments)
+        check_training_keys(arguments)
         model_gets_batch &= _check_engine(arguments["training_engine"])
     model = _model(arguments["model"])
     for split_key, loader_keys in loaders.items():
@@ -96,27 +96,6 @@ def _check_splits(arguments: Mapping[str, Any]) -> None:
                 f"dataset_dict[{name!r}] will not be a dataset: Tango builds nothing there. "
                 "Use a safeloader:: step, or make the DatasetDict in a step."
             )
-
-
-def _check_numbers(arguments: Mapping[str, Any]) -> None:
-    for key, least in _LEAST.items():
-        if (value := arguments.get(key)) is not None and not is_pending(value):
-            integer(key, value, least)
-    if type(seed := arguments.get("seed")) is int and seed >= 2**32:
-        raise InputError(f"seed must be less than 2**32, as numpy requires; got {seed}.")
-
-
-def _check_training_keys(arguments: Mapping[str, Any]) -> None:
-    given = {key: value for key, value in arguments.items() if value is not None}
-    if ("train_steps" in given) == ("train_epochs" in given):
-        raise InputError("give either train_steps or train_epochs.")
-    if "validate_every" in given and "validation_split" not in given:
-        raise InputError("validate_every needs a validation_split.")
-    every = sorted(
-        1 if is_pending(n := given.get(key, 1)) else integer(key, n) for key in _INTERVALS
-    )
-    if every[1] % every[0]:
-        raise InputError("checkpoint_every must be a multiple of validate_every, or divide it.")
 
 
 def _resolve(path: str, lazy: Lazy[Any]) -> Any:
@@ -178,7 +157,7 @@ def _check_engine(lazy: Any) -> bool:
 
 def _model(model: Any) -> Any:
     """The model, or one of its class with no weights. ``None`` if only a run can tell."""
-    if isinstance(model, Step) and type(model).run is TorchTrainStep.run:
+    if isinstance(model, Step) and _LOADERS.get(type(model).run) is _OF_TRAINING:
         with suppress(InputError):  # That is reported for the step that trains it.
             return _model(model.kwargs["model"])
     if is_pending(model):
@@ -208,6 +187,8 @@ def _first_batch(step: Step[Any], arguments: Mapping[str, Any], split_key: str, 
         if isinstance(step, SafeLoaderStep):
             defaults = replace(step._defaults_for(arguments), num_workers=num_workers)
             bound = StepLoader(lazy, key, defaults)
+        if isinstance(step, ModelStep) and split_key != "train_split":
+            bound = reading_each_once(bound, False, key == "train_dataloader")
         loader = bound.construct(dataset=splits[split])
         _check_length(step, arguments, loader, split_key)
         if isinstance(loader.dataset, IterableDataset):
@@ -226,17 +207,11 @@ def _first_batch(step: Step[Any], arguments: Mapping[str, Any], split_key: str, 
 def _check_length(step: Any, arguments: Mapping[str, Any], loader: Any, split_key: str) -> None:
     if isinstance(step, PredictStep):
         require_order(loader, ranks if type(ranks := arguments["device_count"]) is int else 1)
-    if isinstance(step, TorchEvalStep):
-        if not is_pending(arguments["eval_steps"]):
-            eval_batches(loader, arguments["eval_steps"])
-        return
-    try:
-        length = len(loader)
-    except TypeError:
-        if arguments.get(key := split_key.replace("split", "steps"), 0) is None:
-            raise InputError(f"a dataset with no length needs {key}.") from None
-        return
-    if not length:
+    limit = split_key.replace("split", "steps").replace("test", "eval")
+    reads_to_the_end = isinstance(step, ModelStep) and split_key != "train_split"
+    if (length := length_of(loader)) is None and not reads_to_the_end and not arguments[limit]:
+        raise InputError(f"a dataset with no length needs {limit}.")
+    if length == 0:
         raise InputError("it gives no batch. Is the split empty, or smaller than one full batch?")
 
 
@@ -249,7 +224,7 @@ def _check_batch(batch: Any, model: Any, step: Step[Any], keep: Any) -> None:
     plain = type(model).__call__ is torch.nn.Module.__call__ and not model._forward_pre_hooks
     if not plain:
         return
-    taken = forward_keys(model) if isinstance(step, PredictStep) else None
+    taken = forward_keys(model) if isinstance(step, ModelStep) else None
     signature = inspect.signature(model.forward)
     try:
         signature.bind(**{key: None for key in batch if taken is None or key in taken})

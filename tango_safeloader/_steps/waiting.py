@@ -12,6 +12,7 @@ from tango_safeloader._util.machine import usable_cpus
 logger = logging.getLogger("tango_safeloader")
 
 _LARGE_SHARE = 0.25
+_WORTH_TUNING = 3  # Seconds. In a shorter step, waiting is mostly the workers' start.
 
 
 def log_waiting(step: StepDefaults, seconds: float) -> None:
@@ -19,7 +20,7 @@ def log_waiting(step: StepDefaults, seconds: float) -> None:
     if not step.waited_seconds:
         return
     share = min(1, step.waited_seconds / seconds)  # Several threads may have waited at once.
-    advice = _advice(step.most_workers) if share >= _LARGE_SHARE else ""
+    advice = _advice(step) if share >= _LARGE_SHARE and seconds >= _WORTH_TUNING else ""
     tell(f'Step "{step.step}" spent {share:.0%} of {seconds:,.1f} s waiting for batches.{advice}')
 
 
@@ -31,7 +32,18 @@ def tell(message: str) -> None:
         cli_logger.info("%s", escape(printable(message)))
 
 
-def _advice(num_workers: int) -> str:
-    if num_workers < (cpus := usable_cpus()):
-        return f" Try num_workers: {cpus} (now {num_workers}), or run `tango-safeloader profile`."
+def _advice(step: StepDefaults) -> str:
+    workers, cpus = step.most_workers, usable_cpus()
+    if workers and step.worked_seconds < step.waited_seconds / 2:
+        return (
+            f" Making them took only {step.worked_seconds:,.1f} s, so fewer workers would be "
+            f"faster: try num_workers: 0 (now {workers})."
+        )
+    if workers < cpus:
+        return f" Try num_workers: {cpus} (now {workers}), or run `tango-safeloader profile`."
+    if workers > cpus:
+        return (
+            f" Unless they wait for storage, fewer workers would be faster: {workers} share "
+            f"{cpus} CPUs. `tango-safeloader profile` tries each count."
+        )
     return " num_workers uses every CPU already: `tango-safeloader profile` shows what is slow."

@@ -33,6 +33,7 @@ _PARTS = {
     "h5py": ["h5py._objects:phil", "h5py:HLObject()._id"],
     "numpy": ["numpy.random.mtrand:_rand._bit_generator"],
     "torch": [
+        "torch.nn:Module()._forward_pre_hooks_with_kwargs",
         "torch.utils.data:DataLoader._get_iterator",
         "torch.utils.data:DataLoader._index_sampler",
         "torch.utils.data:DataLoader().__initialized",
@@ -52,8 +53,6 @@ _PARTS = {
         "tango.common.lazy:Lazy()._constructor",
         "tango.common.lazy:Lazy()._constructor_extras",
         "tango.common.lazy:Lazy()._params",
-        "tango.integrations.torch:TorchTrainStep._train",
-        "tango.integrations.torch.train:_cycle_through_epochs",
         "tango.step:Step._ordered_dependencies",
         "tango.step:Step._run_with_work_dir",
         "tango.step:Step._to_params",

@@ -120,3 +120,7 @@ class SampleError(RuntimeError):
 
 class WorkerError(RuntimeError):
     """A worker process died or could not start."""
+
+
+class RunEnded(SystemExit):
+    """Ends the whole run, where an error would let other steps go on. The cause has been logged."""

@@ -1,13 +1,14 @@
 """The memory that one worker shares with its parent.
 
-It holds the flag that tells the worker to stop, the worker's traceback should it crash, and then
-slots for batches. The worker fills a free slot. The parent copies the batch out and frees the slot,
-or uses a large batch in place and frees the slot once the user has dropped it.
+It holds the flag that tells the worker to stop, the time that it has worked, its traceback should
+it crash, and then slots for batches. The worker fills a free slot. The parent copies the batch out
+and frees the slot, or uses a large batch in place and frees the slot once the user has dropped it.
 """
 
 import faulthandler
 import os
 import signal
+import struct
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from tango_safeloader._util.shared_memory import Segment, in_memory, padded
 TRACE_SIGNAL = getattr(signal, "SIGURG", None)
 """Asks a worker for its traceback. One that is still starting ignores this signal."""
 
+_WORK, _WORK_START = struct.Struct("d"), 8
 _TRACE_START, _SLOTS_START = 64, 1 << 16
 _SLOT_HEADER = padded(1)  # Its first byte is 1 while the slot is in use.
 _MAX_BORROWED = 12  # Each keeps a descriptor and a whole buffer, so further batches are copied.
@@ -40,6 +42,7 @@ class BatchBuffer:
         self._memory = memoryview(self._segment.map())
         self._lost_slots: list[int] = []  # Those that a forked child may see.
         self._slots: list[tuple[int, int]] = []  # Start and capacity. Only the worker knows them.
+        self._work = 0.0  # Seconds, as far as this side knows.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BatchBuffer, (self._segment,)
@@ -49,6 +52,14 @@ class BatchBuffer:
 
     def stopped(self) -> bool:
         return self._memory[0] == 1
+
+    def add_work(self, seconds: float) -> None:
+        self._work += seconds
+        _WORK.pack_into(self._memory, _WORK_START, self._work)
+
+    def new_work(self) -> float:
+        known, (self._work,) = self._work, _WORK.unpack_from(self._memory, _WORK_START)
+        return self._work - known
 
     def record_crashes(self) -> None:
         os.lseek(self._segment.fd, _TRACE_START, os.SEEK_SET)

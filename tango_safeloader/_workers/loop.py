@@ -5,6 +5,7 @@ import os
 import pickle
 import selectors
 import socket
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
@@ -111,7 +112,7 @@ class WorkerLoop:
                 if topic == Topic.OPENING:
                     service.begin(self._decode(body))
                 else:
-                    self._send(service.answer(self._decode(body)))
+                    self._send(self._timed_answer(service, self._decode(body)))
         except (ForkTrouble, UnpicklableError) as error:
             self._fail(error, messages)
         except executors.LostThreads as error:
@@ -141,6 +142,12 @@ class WorkerLoop:
                 f"DataLoader worker {self.worker_id} cannot load an index from the sampler, or a "
                 f"stream's saved state: {error!r}. Use numbers, text and tuples of them."
             ) from None
+
+    def _timed_answer(self, service: Service, task: Any) -> Any:
+        started = time.perf_counter()
+        result = service.answer(task)
+        self.batch_buffer.add_work(time.perf_counter() - started)
+        return result
 
     def _send(self, result: Any) -> None:
         try:

@@ -119,6 +119,10 @@ class WorkerPool:
             self.kill(WorkerError(message))
             raise WorkerError(message) from error
 
+    def work_since_asked(self, worker_id: int) -> float:
+        """The seconds that a worker has spent on tasks since the last call."""
+        return self._crew.workers[worker_id].batch_buffer.new_work()
+
     def stack_of(self, worker_id: int) -> str:
         return self._crew.workers[worker_id].stack()
 

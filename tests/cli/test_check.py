@@ -137,7 +137,6 @@ MISTAKES = {
     "patiance": train(callbacks=[{"type": "torch::stop_early", "patiance": 1}]),
     "either train_steps or train_epochs": train(train_epochs=1),
     "needs a validation_split": train(validate_every=1),
-    "a multiple of validate_every": train(validate_every=7, validation_split="train"),
     "grad_accum must be": train(grad_accum=0),
     "train_epochs must be": train(train_steps=None, train_epochs=-1),
     "seed must be less": train(seed=2**32),

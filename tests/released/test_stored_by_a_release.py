@@ -27,6 +27,13 @@ CORRECTED_IDS = {
     f"{config}/{step}" for config in ("quickstart", "own_file") for step in ("evaluate", "report")
 }
 
+NEW_NAMES = (
+    "transforms:InTurn",
+    "steps.map:MappedFormat",
+    "steps.map:MapStep",
+    "mapped:MappedDataset",
+)
+
 pytestmark = [pytest.mark.slow]
 
 
@@ -42,8 +49,9 @@ def releases(tmp_path_factory):
     return folders
 
 
-def run(project, package, program, *arguments, **options):
+def run(project, package, program, *arguments, env=(), **options):
     env = {
+        **dict(env),
         "PYTHONPATH": os.pathsep.join(map(str, (package, SUPPORT))),
         "XDG_CACHE_HOME": str(project.folder / "cache"),
     }
@@ -73,7 +81,7 @@ def test_results_ids_and_streams_are_as_released(project, releases, format):
 def test_every_stored_name_leads_to_what_it_did(project, releases):
     then, now = then_and_now(project, releases[2], "every_name.py")
     assert now == then
-    assert {*now["names"], "tango_safeloader.transforms:InTurn"} == {
+    assert {*now["names"], *(f"tango_safeloader.{name}" for name in NEW_NAMES)} == {
         f"tango_safeloader.{module}".rstrip(".") + f":{name}"
         for module, (_, names) in STORED_NAMES.items()
         for name in names.split()
@@ -93,3 +101,20 @@ def test_a_killed_run_goes_on_from_its_checkpoint(project, releases, format):
     resumed = run(project, ROOT, "killed_run.py", "killed", **quiet)
     steps, (weights,) = steps_and_weights(unbroken)
     assert steps_and_weights(resumed) == (steps[7:], [weights])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"train_steps": None, "train_epochs": 3},
+        {"grad_accum": 2, "validation_split": "validation"},
+    ],
+    ids=str,
+)
+def test_where_nothing_was_wrong_the_weights_are_as_released(project, releases, keys):
+    options = {"env": {"KEYS": json.dumps(keys)}, "stderr": subprocess.DEVNULL}
+    then = run(project, releases[2], "killed_run.py", "then", **options)
+    now = run(project, ROOT, "killed_run.py", "now", **options)
+    assert re.findall(r"^weights .*", now, re.M) == [re.search(r"^weights .*", then, re.M)[0]]
+    ids = [[path.name for path in project.folder.glob(f"{w}/cache/Safe*")] for w in ("then", "now")]
+    assert (ids[0] == ids[1]) == ("grad_accum" not in keys)

@@ -1,6 +1,7 @@
 """safeloader::eval, datasets written inline, and the line about waiting."""
 
 import inspect
+import itertools
 import logging
 import re
 import time
@@ -12,10 +13,14 @@ from harness import ref
 from tango import Step, StepGraph
 from tango.common import Params
 from tango.common.exceptions import ConfigurationError
-from tango.integrations.torch import EvalCallback, Model, TorchEvalStep
+from tango.integrations.torch import EvalCallback, Model, TorchEvalStep, TorchTrainStep
 from tango.workspaces import LocalWorkspace
 
-from tests.steps.running import run_step
+from tango_safeloader import SafeDataLoader
+from tango_safeloader._loader.step_defaults import StepDefaults
+from tango_safeloader._steps import waiting
+from tango_safeloader._steps.mixin import running
+from tests.steps.running import make_step, run_step
 
 NUMBERS = [{"x": float(x)} for x in range(101)]
 
@@ -37,6 +42,37 @@ class Stream(torch.utils.data.IterableDataset):
 
     def __iter__(self):
         return iter(self.items)
+
+
+class Endless(torch.utils.data.IterableDataset):
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return itertools.cycle(NUMBERS)
+
+
+class Halves(torch.utils.data.IterableDataset):
+    """With two workers, each ends with a short batch, so there are more than len() says."""
+
+    def __len__(self):
+        return len(NUMBERS)
+
+    def __iter__(self):
+        return iter(NUMBERS[:33] if torch.utils.data.get_worker_info().id else NUMBERS[33:])
+
+
+def with_square_mask(items):
+    return time_major(items) | {"mask": torch.ones(2, 2)}
+
+
+def below_101(items):
+    return {"x": torch.tensor([[item["x"] for item in items if item["x"] < 101]] * 2)}
+
+
+def ready(**more):
+    parts = torch.arange(101.0).split(32)
+    return [{"x": x, **{key: make(x) for key, make in more.items()}} for x in parts]
 
 
 def time_major(items):
@@ -72,14 +108,56 @@ def test_the_mean_is_over_samples(tmp_path, kind, batch_size):
         ([None] * 60 + NUMBERS, {"collate_fn": f"{__name__}.without_none"}, {}, 50),
         (Stream(NUMBERS), {"collate_fn": f"{__name__}.time_major"}, {"eval_steps": 9}, 50),
         (toy.Calls(lambda i: {"x": 1 / (i > 39) * i}, 101), {"skip_errors": 40}, {}, 70),
-        ([{"x": part} for part in torch.arange(101.0).split(32)], {"batch_size": None}, {}, 50),
+        (ready(), {"batch_size": None}, {}, 50),
+        (ready(steps=lambda x: x.expand(7, -1)), {"batch_size": None}, {}, 50),
+        (ready(w=lambda x: torch.ones(3), sample_count=len), {"batch_size": None}, {}, 50),
+        (NUMBERS, {"collate_fn": f"{__name__}.with_square_mask"}, {}, 50),
+        ([{"x": 200.0}] * 9 + NUMBERS, {"collate_fn": f"{__name__}.below_101"}, {}, 50),
+        (Stream(NUMBERS), {}, {}, 50),
+        (Halves(), {"num_workers": 2}, {}, 50),
+        (NUMBERS, {"drop_last": True}, {}, 50),
+        (NUMBERS, {"sampler": {"type": "torch::RandomSampler", "replacement": True}}, {}, 50),
+        (NUMBERS, {"sampler": {"type": "torch::SubsetRandomSampler", "indices": [1, 5]}}, {}, 3),
     ],
-    ids=["workers", "time-major", "packed", "two", "dropped", "stream", "skipped", "ready"],
 )
 @pytest.mark.slow
 def test_each_batch_counts_by_the_samples_really_in_it(tmp_path, dataset, loader, keys, mean):
     metrics = evaluate(tmp_path, dataset, dataloader={"batch_size": 32, **loader}, **keys)
     assert metrics == {"loss": pytest.approx(mean)}
+
+
+def test_batches_whose_size_cannot_be_told_are_refused(tmp_path):
+    with pytest.raises(ConfigurationError, match="under 'sample_count'"):
+        evaluate(tmp_path, ready(w=lambda x: torch.ones(3)), dataloader={"batch_size": None})
+
+
+def test_only_a_loader_that_missed_rows_has_a_new_id():
+    def stems(**loader):
+        step = make_step("eval", {}, model={"type": "tests::mean"}, dataloader=loader)
+        return step._identity_of(step.kwargs).keys() - step.kwargs.keys()
+
+    assert not stems(shuffle=True, drop_last=False)
+    assert stems(drop_last=True)
+    assert stems(sampler={"type": "safeloader::balanced", "field": "y"})
+
+
+class Counting(Model):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.total += x.sum()
+        return {"loss": self.total.clone()}
+
+
+@pytest.mark.parametrize("aggregates", [True, False])
+def test_the_model_is_left_as_it_was(tmp_path, aggregates):
+    model = Counting()
+    evaluate(tmp_path, model=model, dataloader={}, auto_aggregate_metrics=aggregates)
+    assert (model.training, model.calls, model.total.item()) == (True, 0, 0)
 
 
 @EvalCallback.register("tests::doubling")
@@ -107,7 +185,8 @@ def test_callbacks_and_keys_are_tangos(tmp_path):
     def defaults(cls):
         return [(key.name, key.default) for key in inspect.signature(cls.run).parameters.values()]
 
-    assert defaults(Step.by_name("safeloader::eval")) == defaults(TorchEvalStep)
+    assert defaults(Step.by_name("safeloader::eval"))[:-2] == defaults(TorchEvalStep)
+    assert defaults(Step.by_name("safeloader::train"))[:-1] == defaults(TorchTrainStep)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +195,8 @@ def test_callbacks_and_keys_are_tangos(tmp_path):
         ({"metric_names": ["los"]}, "unknown metric 'los'. Did you mean 'loss'"),
         ({"metric_names": ["each"]}, r"'each' has the shape \(4,\)"),
         ({"test_split": "tset"}, "Did you mean 'test'"),
-        ({"dataset": Stream(NUMBERS)}, "needs eval_steps"),
+        ({"dataset": []}, "gave no sample"),
+        ({"dataset": Endless()}, "far beyond the 1 batches"),
     ],
 )
 def test_mistakes_are_named(tmp_path, keys, message):
@@ -174,14 +254,38 @@ def test_one_line_gives_the_share_of_time_spent_waiting(tmp_path, caplog):
 
     share, text = line("slow data", toy.Calls(slowly, 20), Mean())
     assert share > 50
-    assert "Try num_workers: " in text
+    assert text.endswith("batches.")  # It lasted only moments.
     share, text = line("slow model", NUMBERS[:10], Mean(seconds=0.1))
     assert share < 25
     assert text.endswith("batches.")
 
 
+@pytest.mark.parametrize(
+    ("workers", "worked", "advice"),
+    [
+        (0, 0, "Try num_workers: 4 (now 0)"),
+        (2, 100, "Try num_workers: 4 (now 2)"),
+        (2, 1, "fewer workers would be faster: try num_workers: 0"),
+        (4, 200, "uses every CPU"),
+        (9, 400, "fewer workers would be faster: 9 share 4 CPUs"),
+    ],
+)
+def test_the_advice_follows_where_the_time_went(monkeypatch, caplog, workers, worked, advice):
+    monkeypatch.setattr(waiting, "usable_cpus", lambda: 4)
+    step = StepDefaults("a", 0, waited_seconds=50, worked_seconds=worked, most_workers=workers)
+    with caplog.at_level(logging.INFO, "tango_safeloader"):
+        waiting.log_waiting(step, 60)
+    assert advice in caplog.text
+
+
+def test_workers_report_how_long_they_worked():
+    with running(step := StepDefaults("a", 0)):
+        list(SafeDataLoader(toy.Calls(slowly, 10), num_workers=2))
+    assert step.worked_seconds >= 10 * 0.02
+
+
 def test_the_source_of_each_step_can_be_shown():
     steps = [Step.by_name(name) for name in Step.list_available() if "safeloader::" in name]
-    assert len(steps) == 4
+    assert len(steps) == 5
     for public in steps:
         assert re.search(rf"(class|def) {public.__name__}\b", inspect.getsource(public))

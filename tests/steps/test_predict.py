@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from tango.common.exceptions import ConfigurationError
 from tango.integrations.torch import Model
 from tango.workspaces import LocalWorkspace, MemoryWorkspace
 
-from tango_safeloader._steps.model.row_writer import RowWriter
+from tango_safeloader._steps.storing.row_writer import RowWriter
 from tests.steps.running import make_step
 
 
@@ -167,21 +169,47 @@ def test_a_memory_workspace_keeps_the_file_while_it_lives():
 
 
 @pytest.mark.slow
-def test_writing_and_joining_hold_no_rows_in_memory(tmp_path):
-    rows = np.ones((16, 4096), "float32")
+def test_writing_holds_few_rows_in_memory(tmp_path):
     tracemalloc.start()
     try:
-        with RowWriter(tmp_path / "part.h5") as part:
-            for _ in range(64):
-                part.write("x", rows, 16)
-            part.write("x", rows[:1, :3], 1)  # All is stored again, as ragged rows.
-        with RowWriter(tmp_path / "whole.h5") as whole:
-            whole.extend(tmp_path / "part.h5", ["x"])
-            whole.file.attrs["skipped"] = np.arange(10**4)
-            assert (len(whole.file["x"]), len(whole.file["x"][-1])) == (1025, 3)
-        assert tracemalloc.get_traced_memory()[1] < 16 * rows.nbytes
+        with RowWriter(tmp_path / "rows.h5") as writer:
+            for _ in range(128):
+                writer.write("x", np.ones((16, 4096), "float32"))
+            writer.write("x", np.ones((1, 3), "float32"))  # All is stored again, as ragged rows.
+            writer.attributes["skipped"] = np.arange(10**4)
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
+    with h5py.File(tmp_path / "rows.h5") as file:
+        assert (len(file["x"]), len(file["x"][0]), len(file["x"][-1])) == (2049, 4096, 3)
+
+
+def longest_first(items):
+    items.sort(key=lambda item: -item["x"])
+    return torch.utils.data.default_collate(items)
+
+
+def with_places_and_noise(items):
+    batch = torch.utils.data.default_collate([{"x": item.pop("x")} for item in items])
+    return batch | {"place": torch.arange(len(items)), "noise": torch.rand(len(items))}
+
+
+@pytest.mark.parametrize("keys", [{}, {"num_workers": 2}, {"dataset": Stream()}])
+def test_a_collator_that_sorts_is_refused_and_one_that_keeps_the_order_is_not(tmp_path, keys):
+    with pytest.raises(ConfigurationError, match="changes the order"):
+        predict(tmp_path, loader={"collate_fn": f"{__name__}.longest_first"}, **keys)
+    kept = predict(tmp_path, loader={"collate_fn": f"{__name__}.with_places_and_noise"}, **keys)
+    assert kept == {"twice": list(range(0, 20, 2))}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+@pytest.mark.parametrize("kind", ["predict", "map"])
+def test_a_full_disk_is_an_error_and_leaves_no_file(project, kind):
+    process = project.start(sys.executable, project.add("full_disk.py"), kind)
+    output = project.finish(process, fails=True)
+    assert process.returncode == 1
+    assert re.search(r"File too large: '.*work", output)
+    assert not list(project.folder.glob("space/**/*.h5*"))
 
 
 def test_ranks_store_what_one_process_does_and_share_the_limit_on_errors(project):

@@ -7,7 +7,6 @@ import pytest
 import torch
 from tango.common.exceptions import ConfigurationError
 from tango.integrations.torch import Sampler, TrainCallback
-from tango.integrations.torch import train as tango_train
 
 from tests.steps.running import run_step
 
@@ -121,14 +120,6 @@ def events(history, *kinds):
     return [value for kind, value in history if kind in kinds]
 
 
-def as_released(folder):
-    """Version 0.1 saved all but the loader's place."""
-    (path,) = folder.glob("cache/*/work/checkpoint_state_latest/worker0_trainer.pt")
-    state = torch.load(path)
-    del state["callbacks"][-1]["place"]
-    torch.save(state, path)
-
-
 def damaged():
     return Rows("train", 10, damaged=(0, 1, 5))
 
@@ -153,15 +144,8 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "released"),
-    [
-        *((name, False) for name in SETTINGS),
-        ("a sampler with state", True),
-        ("validation at the border", True),
-    ],
-)
-def test_a_run_that_is_stopped_again_and_again_reads_nothing_twice(tmp_path, name, released):
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_run_that_is_stopped_again_and_again_reads_nothing_twice(tmp_path, name):
     keys = SETTINGS[name]
     whole, expected = train(tmp_path / "whole", **keys)
     trained = []
@@ -172,15 +156,15 @@ def test_a_run_that_is_stopped_again_and_again_reads_nothing_twice(tmp_path, nam
             first_rows = [int(row[0]) for batch in part_steps[0][2] for row in batch]
             read = events(part[: part.index(("step", part_steps[0]))], "train")
             assert [row for row in read if row in first_rows or "skip" not in name] == first_rows
-        if released and stop:
-            as_released(tmp_path / "broken")
     assert events(trained, "step", "validated") == events(whole, "step", "validated")
     assert sorted(set(events(trained, "epoch"))) == events(whole, "epoch")
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
 
 
-def test_a_stream_is_read_through_and_ends_with_the_same_weights(tmp_path):
-    keys = {"dataset": Stream, "loader": {"shuffle": None}}
+@pytest.mark.parametrize(
+    "keys", [{"dataset": Stream, "loader": {"shuffle": None}}, {"loader": {"type": "default"}}]
+)
+def test_a_loader_with_no_place_is_read_through_and_ends_with_the_same_weights(tmp_path, keys):
     train(tmp_path / "broken", 7, **keys)
     resumed, weights = train(tmp_path / "broken", **keys)
     whole, expected = train(tmp_path / "whole", **keys)
@@ -188,14 +172,6 @@ def test_a_stream_is_read_through_and_ends_with_the_same_weights(tmp_path):
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
 
 
-def test_a_loader_with_no_batches_is_an_error_and_tango_is_left_as_it_was(tmp_path):
-    stock = tango_train._cycle_through_epochs
+def test_a_loader_with_no_batches_is_an_error(tmp_path):
     with pytest.raises(ConfigurationError, match=r"no batch in epoch 0.*drop_last"):
         train(tmp_path, loader={"batch_size": 11, "drop_last": True})
-    assert tango_train._cycle_through_epochs is stock
-
-
-def test_tango_still_makes_its_steps_as_we_do():
-    """Ours takes the place of this private function, and must give what it gives."""
-    steps = tango_train._cycle_through_epochs(range(3), False, 2)
-    assert [next(steps) for _ in range(3)] == [(0, [0, 1]), (0, [2]), (1, [0, 1])]

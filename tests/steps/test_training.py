@@ -78,7 +78,7 @@ def test_a_killed_run_resumes_with_another_count_to_the_same_weights(project, tr
     finally:
         process.kill()
     project.finish(process, fails=True)
-    assert "Catching dataloader up to step 12" in project.run(*train("broken", 3))
+    assert "goes on after 12 steps" in project.run(*train("broken", 3))
     project.run(*train("whole", 0))
     assert_equal_outcomes(project, "broken", "whole")
 

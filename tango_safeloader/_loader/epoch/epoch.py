@@ -9,7 +9,6 @@ import torch
 from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.reading.task import Task
 from tango_safeloader._loader.seeds.seeding import derive
-from tango_safeloader._util.machine import rank_and_world_size
 
 NO_BATCH: Any = object()
 """What ``accept`` gives when there is nothing to deliver, and the next result is to be taken."""
@@ -32,7 +31,7 @@ class Epoch(ABC):
         self.plan, self.number = plan, number
         self.position, self.finished = 0, False
         self.skipped: list[Any] = []
-        self.rank, self.world_size = rank_and_world_size()
+        self.rank, self.world_size = plan.seeded_as
         self.key = None if plan.seed is None else derive(plan.seed, self.rank, number)
         # With a seed, the workers' base seed is not drawn from the trainer's stream.
         self.generator = plan.generator if self.key is None else seeded_generator(self.key)

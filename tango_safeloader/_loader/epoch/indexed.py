@@ -55,6 +55,13 @@ class IndexedEpoch(Epoch):
             self._numbered = enumerate(self._order.batches(start), start)
             if self.position or self._later_done:
                 self._numbered = self._not_yet_delivered(self._numbered)
+        if (turn := self.plan.turn) is not None:
+            self._numbered = (each for each in self._numbered if each[0] % turn.ranks == turn.rank)
+
+    @property
+    def latest_position(self) -> int:
+        """That of the batch that was delivered last."""
+        return self._last[0] if self._last else -1
 
     def next_task(self, reader: int) -> Task | None:
         position, indices = next(self._numbered, (None, self._spare))

@@ -15,7 +15,6 @@ from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.reading.stream_reader import is_stateful
 from tango_safeloader._loader.samplers.ordered import Shuffle, in_pieces, is_ordered, row_sampler
 from tango_safeloader._loader.seeds.seeding import PrivateStream, Streams, derive
-from tango_safeloader._util.machine import rank_and_world_size
 
 _NEVER_SHARDED = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _END: Any = object()
@@ -102,7 +101,7 @@ class Order:
         if self._repeats:
             self._sources.restore(snapshot)
         # A sampler that splits the data among ranks may rely on their drawing alike.
-        rank = rank_and_world_size()[0] if type(self._rows) in _NEVER_SHARDED else 0
+        rank = self._plan.seeded_as.rank if type(self._rows) in _NEVER_SHARDED else 0
         return PrivateStream(
             snapshot.get("global") or derive(self._seed, "sampler", rank, self._epoch)
         )

@@ -59,6 +59,8 @@ class StreamReader:
             stored = search(holders_of(dataset, None)).generators
             self._streams = Streams(stored, name_twins(stored, {}))
             self._streams.seed(opening.deal.seed)
+            stored = search({"collate_fn": collate_fn}).generators
+            self._collating = Streams(stored, name_twins(stored, {}))
         if mark := opening.bookmark:
             self._read, self._exhausted = mark.batches_read, mark.exhausted
             _load_state(dataset, mark.dataset_state)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from tango_safeloader._loader import step_defaults
 from tango_safeloader._loader.epoch.epoch import Epoch
 from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.reading.task import Task
@@ -147,6 +148,7 @@ class FromWorkers:
         if worker_id is None:
             return None
         result = self._pool.take(worker_id)
+        step_defaults.note_work(self._pool.work_since_asked(worker_id))
         place = 0 if self._in_order else [each for each, _ in self._waiting].index(worker_id)
         task = self._waiting[place][1]
         del self._waiting[place]

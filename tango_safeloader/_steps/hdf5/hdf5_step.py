@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tango.common import DatasetDict, Params
+from tango.common import DatasetDict
 from tango.step import Step
 from tango.workspaces import LocalWorkspace
 
@@ -100,23 +100,14 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
                     log_unused_rows(part, name)
             return DatasetDict(datasets, metadata_of(part))
 
-    @property
-    def unique_id(self) -> str:
-        if self.unique_id_cache is None:
-            given = self.kwargs
-            with located(f'step "{getattr(self, "name", self.class_name)}"'):
-                self.kwargs = self._identity_of(given)
-            try:
-                return super().unique_id
-            finally:
-                self.kwargs = given
-        return self.unique_id_cache
-
     def _validate(self, name: str, kwargs: dict[str, Any]) -> None:
         self._files = RunFiles()
         self._recipes: dict[str, list[Recipe]] = {}
         kwargs.update(
-            {key: _with_dicts(kwargs[key]) for key in kwargs.keys() & {*_LISTS, "splits"}}
+            {
+                key: transform_keys.with_dicts(kwargs[key])
+                for key in kwargs.keys() & {*_LISTS, "splits"}
+            }
         )
         given = with_defaults(type(self), kwargs)
         if given["identity"] not in _IDENTITIES:
@@ -139,7 +130,6 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
         return {key: value for key, value in vars(self).items() if key not in ours}
 
     def _identity_of(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """What the result depends on."""
         by_content = given["identity"] == "content"
         if is_pending(_data_keys(given)):
             identity = _identity_by_keys(given, by_content)
@@ -182,15 +172,6 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
         given = self._replace_steps_with_results(_data_keys(self.kwargs), workspace)
         with located(f'step "{self.name}"'):
             return expand_paths(self._plan_in(workspace, given).paths[split])
-
-
-def _with_dicts(value: Any) -> Any:
-    """Tango leaves the objects in a list as ``Params``, in which it resolves no reference."""
-    if type(value) is list:
-        return [each.as_dict(quiet=True) if isinstance(each, Params) else each for each in value]
-    if type(value) is dict:
-        return {key: _with_dicts(each) for key, each in value.items()}
-    return value
 
 
 def _data_keys(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,15 @@ from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import located
 
 
+def with_dicts(value: Any) -> Any:
+    """Tango leaves the objects in a list as ``Params``, in which it resolves no reference."""
+    if type(value) is list:
+        return [each.as_dict(quiet=True) if isinstance(each, Params) else each for each in value]
+    if type(value) is dict:
+        return {key: with_dicts(each) for key, each in value.items()}
+    return value
+
+
 def own(given: Mapping[str, Any]) -> dict[str, Any]:
     """The transform of each split that has its own."""
     splits = given["splits"] if isinstance(given["splits"], Mapping) else {}

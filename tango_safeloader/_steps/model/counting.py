@@ -1,65 +1,119 @@
-"""Reading a loader's batches together with the number of samples that went into each."""
+"""What a collator has done with a batch's samples: how many it kept, and whether in their order."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset
+import numpy as np
+import torch
+from tango.integrations.torch import ConcatTensorDictsCollator
 
-from tango_safeloader._loader.loader import SafeDataLoader
+from tango_safeloader._loader.collate import reads_columns
+from tango_safeloader._loader.reading.batch_digest import batch_digest
+from tango_safeloader._loader.seeds.seeding import Streams
+from tango_safeloader._util.errors import InputError
+
+COUNT_KEY = "sample_count"
+"""A batch may state its number of samples under this key."""
 
 
-def is_indexed(loader: Any) -> bool:
-    """Whether it is a safe loader that knows each batch's indices, and can start at any batch."""
-    ours = type(loader).__iter__ is SafeDataLoader.__iter__
-    return ours and not isinstance(loader.dataset, IterableDataset)
+class Collated(NamedTuple):
+    """A batch, and what was found out as it was made."""
 
-
-def counted_batches(loader: Any) -> Iterator[tuple[Any, int]]:
-    """The loader is asked where possible, since shapes mislead for packed or time-major batches."""
-    plain = type(loader).__iter__ in (DataLoader.__iter__, SafeDataLoader.__iter__)
-    if not plain or loader.batch_sampler is None:  # The dataset or a subclass makes the batches.
-        for batch in loader:
-            lengths = [shape[0] for shape in _shapes(batch)] or [1]
-            yield batch, max(lengths, key=lengths.count)
-    elif is_indexed(loader):
-        batches = iter(loader)
-        for batch in batches:
-            yield batch, len(batches.indices)
-    else:
-        loader = copy.copy(loader)
-        loader.collate_fn = _Counting(loader.collate_fn)
-        yield from loader
+    batch: Any
+    samples: int | None = None
+    is_reordered: bool = False
 
 
 @dataclass
-class _Counting:
-    """A collator that also gives the number of samples in the batch."""
+class ObservedCollator:
+    """Gives a ``Collated``. Where shapes could mislead, it tries the collator on other items."""
 
     collate_fn: Callable[[Any], Any]
+    checks_order: bool
 
-    def __call__(self, items: Any) -> tuple[Any, int]:
-        return self.collate_fn(items), len(items)
+    def __call__(self, items: Any) -> Collated:
+        if type(items) is not list:  # The dataset's __getitems__ has made the batch.
+            return Collated(self.collate_fn(items))
+        if keeps_every_row(self.collate_fn):
+            return Collated(self.collate_fn(items), len(items))
+        spare = list(map(copy.copy, items))  # A collator may sort its list, and change the items.
+        batch, count = self.collate_fn(items), len(spare)
+        if {len(rows) for rows in _fields(batch)} != {count} and not _states_count(batch):
+            # It is time-major or packed, or samples were left out.
+            kept = sum(_has_values(self._try([item])) for item in spare)
+            count = kept or (count if _has_values(batch) else 0)
+        return Collated(batch, count, self.checks_order and self._reorders(batch, spare))
+
+    def _try(self, items: list[Any]) -> Any:
+        try:
+            return Streams({}).call_and_restore(self.collate_fn, list(map(copy.copy, items)))
+        except Exception:
+            return None
+
+    def _reorders(self, batch: Any, items: list[Any]) -> bool:
+        """Whether reversing the items reverses no field, and yet leaves some field's rows."""
+        suspect = False
+        for own, other in zip(_fields(batch), _fields(self._try(items[::-1])), strict=False):
+            if len(own) == len(other) == len(items):
+                rows, backwards = (list(map(batch_digest, each)) for each in (own, other))
+                if rows != rows[::-1] and rows == backwards[::-1]:
+                    return False
+                suspect |= rows != backwards[::-1] and set(rows) == set(backwards)
+        return suspect
 
 
-def samples_kept(batch: Any, count: int) -> int:
-    """How many of its ``count`` samples the collator kept: if fewer, every field is shorter."""
-    shapes = list(_shapes(batch))
-    time_major = all(shape[1:2] == (count,) for shape in shapes)
-    packed = all(shape[0] == 1 and len(shape) > 1 for shape in shapes)
-    if time_major or packed or len({shape[0] for shape in shapes}) != 1:
-        return count
-    return min(count, shapes[0][0])
+def keeps_every_row(collate_fn: Any) -> bool:
+    return reads_columns(collate_fn) or type(collate_fn) is ConcatTensorDictsCollator
 
 
-def _shapes(value: Any) -> Iterator[tuple[int, ...]]:
-    """The shape of each field that has rows."""
+class SampleCounter:
+    """Says how many samples each batch of one pass has."""
+
+    def __init__(self) -> None:
+        self._shapes: list[tuple[int, ...]] | None = None
+        self._differ = self._is_unclear = False
+
+    def count(self, batch: Any, collated: int | None) -> int:
+        """``collated`` is ``None`` for a batch that the dataset has made."""
+        if _states_count(batch):
+            return int(batch[COUNT_KEY])
+        if collated is not None:
+            return collated
+        shapes = [tuple(getattr(rows, "shape", (len(rows),))) for rows in _fields(batch)]
+        lengths = {shape[0] for shape in shapes}
+        if len(lengths) > 1:  # Some fields may be time-major.
+            lengths = {n for n in lengths if all(n in shape[:2] for shape in shapes)}
+        self._differ |= self._shapes not in (None, shapes)
+        self._is_unclear |= len(lengths) != 1
+        self._shapes = shapes
+        if self._differ and self._is_unclear:  # Batches that are all alike weigh the same anyhow.
+            raise InputError(
+                f"cannot tell how many samples are in a batch whose fields have the shapes "
+                f"{shapes}. Have the dataset put that number in the batch, under {COUNT_KEY!r}."
+            )
+        return lengths.pop() if len(lengths) == 1 else 1
+
+
+def _states_count(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and isinstance(batch.get(COUNT_KEY), int)
+
+
+def _has_values(batch: Any) -> bool:
+    fields = list(_fields(batch))
+    if not fields:
+        return bool(batch)
+    return any(0 not in getattr(rows, "shape", (len(rows),)) for rows in fields)
+
+
+def _fields(value: Any) -> Iterator[Any]:
+    """Each array or list in a batch that has rows."""
     if isinstance(value, Mapping):
         for field in value.values():
-            yield from [(len(field),)] if isinstance(field, list) else _shapes(field)
+            yield from [field] if isinstance(field, list) else _fields(field)
     elif isinstance(value, (list, tuple)):
         for field in value:
-            yield from _shapes(field)
-    elif not getattr(value, "is_nested", False) and (shape := getattr(value, "shape", ())):
-        yield tuple(shape)
+            yield from _fields(field)
+    elif isinstance(value, np.ndarray) or (torch.is_tensor(value) and not value.is_nested):
+        yield from [value] if value.ndim else []

@@ -1,42 +1,29 @@
 """The ``safeloader::predict`` step."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import h5py
-import torch
 from tango.common import Params
 from tango.common.dataset_dict import DatasetDictBase
 from tango.common.lazy import Lazy
 from tango.format import Format
 from tango.integrations.torch import DataLoader, Model
-from tango.step import Step, StepResources
+from tango.step import Step
 
 from tango_safeloader._steps.arguments import (
     is_lazy_loader,
     is_pending,
     lazy_keys,
-    with_datasets_built,
 )
-from tango_safeloader._steps.mixin import SafeLoaderStep
-from tango_safeloader._steps.model.predict_job import (
-    IN_ORDER,
-    PredictJob,
-    refuse_shared_names,
-    run_rank,
-)
-from tango_safeloader._steps.model.row_writer import publish
-from tango_safeloader._steps.waiting import tell
+from tango_safeloader._steps.model.borrowing import borrowed_data
+from tango_safeloader._steps.model.model_step import ModelStep
+from tango_safeloader._steps.model.prediction import IN_ORDER, Prediction, refuse_shared_names
 from tango_safeloader._util.errors import InputError, MissingFileError
-from tango_safeloader._util.inputs import Raw, integer, refuse_unknown
-from tango_safeloader._workers.start.clean.shared_pickle import RankArgument
+from tango_safeloader._util.inputs import Raw, refuse_unknown
 
 _IGNORED_OPTIONS = ("shuffle", "drop_last", "in_order", "shard")  # So that train's keys serve.
-_UNFINISHED = "unfinished-"
 
 
 @Format.register("safeloader::file")
@@ -56,18 +43,14 @@ class FileFormat(Format[str]):
 
 
 @Step.register("safeloader::predict")
-class PredictStep(SafeLoaderStep[str]):
+class PredictStep(ModelStep[str]):
     """Writes a model's outputs to an HDF5 file in the workspace, and returns the file's path."""
 
-    _MAY_FOLLOW_TORCH = False  # It seeds each rank differently, and their batches must not differ.
+    _MAY_FOLLOW_TORCH = False
     DETERMINISTIC = True
     CACHEABLE = True
     VERSION = "001"
     FORMAT: Format[str] = FileFormat()
-
-    @property
-    def resources(self) -> StepResources:
-        return self.step_resources or StepResources(gpu_count=self.kwargs["device_count"])
 
     def run(  # type: ignore[override]
         self,
@@ -86,35 +69,20 @@ class PredictStep(SafeLoaderStep[str]):
         :param device_count: The number of processes. Each has a GPU, if there are that many.
         """
         refuse_unknown([split], dataset_dict, "split")
-        for leftover in self.work_dir.glob(f"{_UNFINISHED}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
         ranks: Any = device_count
-        # A new folder each time, as the ranks of a killed run may still be writing to theirs.
-        with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=self.work_dir) as folder:
-            job = PredictJob(self.name, outputs, keep or (), ranks, Path(folder))
-            given = {"model": model, "dataset": dataset_dict[split], "dataloader": dataloader}
-            if ranks == 1:
-                job.predict(0, *given.values())
-                whole = job.part(0)
-            else:
-                model.cpu()
-                sent = RankArgument.each(given, self.name).values()
-                torch.multiprocessing.spawn(run_rank, (job, *sent), ranks)
-                whole = job.join_parts()
-            _report(whole, self.name, split)
-            publish(whole, path := self.work_dir / "predictions.h5")
-        return os.path.abspath(path)
+        job = Prediction(self.name, outputs, keep or (), self.work_dir / "predictions.h5")
+        with borrowed_data(dataset := dataset_dict[split]):
+            self._on_ranks(ranks, job.run, model=model, dataset=dataset, dataloader=dataloader)
+        return os.path.abspath(job.path)
 
     def _normalised_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        arguments = dict(with_datasets_built(arguments))
+        arguments = super()._normalised_arguments(arguments)
         if arguments.get("cache_results") is False:
             raise InputError("cache_results cannot be false, since Tango would delete the file.")
         known = {key for key, value in arguments.items() if not is_pending(value)}
         for key in known & {"outputs", "keep"}:
             if arguments[key] is not None:
                 arguments[key] = _names(key, arguments[key])
-        if "device_count" in known:
-            arguments["device_count"] = integer("device_count", arguments["device_count"], 1)
         if known >= {"outputs", "keep"}:
             refuse_shared_names(arguments["outputs"] or (), arguments["keep"] or ())
         if type(lazy := arguments.get("dataloader")) is Lazy and is_lazy_loader(lazy):
@@ -138,11 +106,3 @@ def _names(key: str, given: Any) -> tuple[str, ...]:
     if not isinstance(names, (list, tuple)) or not all(isinstance(n, str) and n for n in names):
         raise InputError(f"{key} must be a list of keys; got {given!r}.")
     return tuple(dict.fromkeys(names))
-
-
-def _report(path: Path, step: str, split: str) -> None:
-    with h5py.File(path, "r") as file:
-        if not len(file):
-            raise InputError(f"there is nothing to store: no key, or no sample in {split!r}.")
-        if skipped := len(file.attrs["skipped"]):
-            tell(f'Step "{step}" has no row for {skipped:,} samples: see the attribute "skipped".')

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import threading
-import time
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 
 if sys.platform == "linux":
     import fcntl
@@ -27,17 +27,10 @@ def exit_with_parent() -> None:
             fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
             if parent.is_alive():
                 return
-    threading.Thread(target=_exit_after_parent, daemon=True).start()
+    threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
 
 
-def exit_with_parent_once_known() -> None:
-    """In a spawned process that is still loading its arguments, and has no sentinel yet."""
-    threading.Thread(target=_exit_after_parent, daemon=True).start()
-
-
-def _exit_after_parent() -> None:
-    while (parent := multiprocessing.parent_process()) is None:
-        time.sleep(0.1)
+def _exit_after(parent: BaseProcess) -> None:
     parent.join()
     os._exit(1)
 

@@ -3,11 +3,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import torch.multiprocessing
 from shop import readers, settings
 
 from tango_safeloader import SafeDataLoader, safeloader_step
-from tango_safeloader._workers.start.clean.shared_pickle import RankArgument
+from tango_safeloader._loader.step_defaults import StepDefaults
+from tango_safeloader._steps.ranks.local_ranks import run_locally
+from tango_safeloader._steps.ranks.rank_job import RankJob
 
 
 def look():
@@ -19,6 +20,10 @@ def read(rank, dataset, config):
     Path(f"{rank}.json").write_text(json.dumps([*item, config is dataset.config]))
 
 
+def read_as_rank(team, dataset, config):
+    read(team.rank, dataset, config)
+
+
 @safeloader_step()
 def set_up_and_read():
     settings.SCALE = 3
@@ -26,5 +31,5 @@ def set_up_and_read():
     dataset = readers.One(look)
     dataset.config = settings.CONFIG
     read("step", dataset, settings.CONFIG)
-    arguments = RankArgument.each({"dataset": dataset, "config": settings.CONFIG}, "step")
-    torch.multiprocessing.spawn(read, tuple(arguments.values()))
+    objects = {"dataset": dataset, "config": settings.CONFIG}
+    run_locally(RankJob(read_as_rank, objects, StepDefaults("step", 0)), 1)

@@ -5,18 +5,17 @@ import signal
 import time
 from pathlib import Path
 
-import torch
+from tango_safeloader._loader.step_defaults import StepDefaults
+from tango_safeloader._steps.ranks.local_ranks import run_locally
+from tango_safeloader._steps.ranks.rank_job import RankJob
 
-from tango_safeloader._workers.start.clean.shared_pickle import RankArgument
 
-
-def rank(number, dataset):
-    (Path(os.environ["TEST_PIDS"]) / str(number)).touch()
+def rank(team):
+    (Path(os.environ["TEST_PIDS"]) / str(team.rank)).touch()
     time.sleep(600)
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     Path(os.environ["TEST_PIDS"]).mkdir()
-    sent = RankArgument.each({"dataset": range(3)}, "step")
-    torch.multiprocessing.spawn(rank, (sent["dataset"],), 2)
+    run_locally(RankJob(rank, {}, StepDefaults("step", 0)), 2)

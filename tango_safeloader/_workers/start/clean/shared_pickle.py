@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from tango_safeloader._pickling import payload
@@ -12,7 +12,6 @@ from tango_safeloader._pickling.project import state
 from tango_safeloader._util.errors import UnpicklableError, WorkerError
 from tango_safeloader._util.shared_memory import Segment, padded
 from tango_safeloader._workers.start.clean.environment import Environment
-from tango_safeloader._workers.start.lifetime import exit_with_parent_once_known
 
 # Anything larger stays out of spawn's pipe, where a child that died would leave the parent blocked.
 _INLINE = 1 << 14
@@ -22,6 +21,9 @@ class SharedPickle:
     """A large one lies in shared memory, where all who load it share its arrays."""
 
     cures = Cures.LAZY_OR_FORK
+    for_child = True
+    """False if it goes to another machine, and so must hold all its bytes itself."""
+    _buffers: Sequence[bytearray] = ()
 
     def __init__(self, objects: dict[str, Any], step: str | None = None) -> None:
         """``objects`` are keyed by the names that an error should call them."""
@@ -36,7 +38,9 @@ class SharedPickle:
         self._head: bytes | None = packed.head
         self._segment: Segment | None = None
         self._spans: list[tuple[int, int]] = []
-        if packed.buffers or len(packed.head) > _INLINE:
+        if not self.for_child:
+            self._buffers = list(map(bytearray, packed.buffers))
+        elif packed.buffers or len(packed.head) > _INLINE:
             self._write([memoryview(packed.head), *packed.buffers])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -45,7 +49,7 @@ class SharedPickle:
     def unpack(self) -> tuple[dict[str, Any], list[type]]:
         """The objects, and this process's copies of the classes that came by value."""
         if self._segment is None:
-            return payload.load(self._head, [], self._attachments)
+            return payload.load(self._head, self._buffers, self._attachments)
         # A private map: workers share its pages until one of them writes to an array.
         memory = memoryview(self._segment.map(private=True))
         self._segment.close()
@@ -67,6 +71,12 @@ class SharedPickle:
             self._segment.close()
             message = f"No room for the {sum(map(len, parts)):,} bytes that workers need: {error}"
             raise WorkerError(message) from None
+
+
+class _ByValuePickle(SharedPickle):
+    """One for another machine."""
+
+    for_child = False
 
 
 class ParentState(SharedPickle):
@@ -96,12 +106,19 @@ class ParentState(SharedPickle):
         return objects, classes
 
     def _dump(self, objects: dict[str, Any]) -> payload.Payload:
-        pickler = payload.pickled(objects, state.StatePickler)
+        pickler = payload.pickled(objects, state.StatePickler, self.for_child)
         imports, read = pickler.reach.imports, pickler.reach.switches
         self.libraries = list(imports.libraries)
         environment = Environment.capture(self.libraries, read, self.for_rank)
-        self._setup = SharedPickle({"environment": environment, "imports": imports})
+        pickle_of = SharedPickle if self.for_child else _ByValuePickle
+        self._setup = pickle_of({"environment": environment, "imports": imports})
         return pickler.payload()
+
+
+class StateForOtherMachines(ParentState):
+    """For ranks that are no children of this process. Plain ``pickle`` can send it."""
+
+    for_child = False
 
 
 def with_culprits_named(
@@ -112,36 +129,3 @@ def with_culprits_named(
     for name, obj in objects.items():
         problems += problems_in(obj, name, cures)
     return UnpicklableError.listing(problems, step, **wording) if problems else error
-
-
-@dataclass
-class RankArgument:
-    """Becomes the object that it stands for, in a process that ``multiprocessing`` starts."""
-
-    name: str
-    together: "_RankArguments"
-
-    @classmethod
-    def each(cls, objects: dict[str, Any], step: str) -> dict[str, "RankArgument"]:
-        """One for each object, from one pickle, so that what they share stays shared."""
-        together = _RankArguments(ParentState(objects, step, for_rank=True))
-        return {name: cls(name, together) for name in objects}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict.__getitem__, (self.together, self.name)
-
-
-@dataclass
-class _RankArguments:
-    """Becomes the dict of all the objects."""
-
-    state: ParentState
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _objects_of, (self.state,)
-
-
-def _objects_of(parent: ParentState) -> dict[str, Any]:
-    # torch only sends its ranks SIGINT when their parent dies, which a job may ignore.
-    exit_with_parent_once_known()
-    return parent.unpack()[0]
