@@ -79,10 +79,12 @@ QUESTIONS = {
         "check": overheads.checking,
         "check-records": batches.checking_records,
     },
-    "What do resuming and predicting cost?": {
+    "What do the steps cost?": {
         "resume-loader": loading.resuming,
         "resume-run": steps.resuming_a_run,
+        "train": steps.training,
         "predict": steps.predicting,
+        "map": steps.mapping,
     },
 }
 BENCHMARKS = {name: run for group in QUESTIONS.values() for name, run in group.items()}

@@ -1,9 +1,12 @@
-"""The registered steps: resuming a training run, and writing predictions."""
+"""The registered steps: training, resuming, predicting and mapping."""
 
 import itertools
+import os
+import shutil
 import statistics
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,15 +16,17 @@ import h5py
 import numpy as np
 import torch
 from tango import Step
-from tango.common import Params
+from tango.common import DatasetDict, Params
 from tango.integrations.torch import Model, TrainCallback
 from tango.workspaces import LocalWorkspace
+from torch.utils.data import DataLoader
 
-import tango_safeloader  # noqa: F401
 from benchmarks.measure import Effort, interleave
 from benchmarks.results import Row, Score
+from tango_safeloader import SafeDataLoader
 
 _ROWS, _WIDTH = 100_000, 64
+_STEPS, _PREDICTED, _MAPPED = 4_000, 2_000_000, 30_000
 
 
 @Model.register("benchmark::linear")
@@ -74,38 +79,119 @@ def resuming_a_run(folder: Path, effort: Effort) -> Iterator[Row]:
     yield Row("Resuming safeloader::train", "ms", late, early, goal=1 / 1.5, contest=False)
 
 
+def training(folder: Path, effort: Effort) -> Iterator[Row]:
+    """A tiny model, and Tango's own loader in both, so that only the loops differ."""
+    rows, runs = [{"x": row} for row in torch.rand(1024, _WIDTH)], itertools.count()
+
+    def train(kind: str) -> None:
+        keys = {
+            "type": kind,
+            "model": {"type": "benchmark::linear"},
+            "dataset_dict": _Given(make=lambda: DatasetDict({"train": rows})),
+            "train_dataloader": {"type": "default", "batch_size": 8},
+            "training_engine": {"optimizer": {"type": "torch::SGD"}},
+            "train_steps": _STEPS,
+            "checkpoint_every": _STEPS,
+        }
+        Step.from_params(Params(keys)).result(LocalWorkspace(folder / f"training{next(runs)}"))
+
+    trials = {kind: partial(train, kind) for kind in ("safeloader::train", "torch::train")}
+    yield Row("Training a one-layer model", "steps/s", *_rates(trials, _STEPS, effort), goal=1)
+
+
 def predicting(folder: Path, effort: Effort) -> Iterator[Row]:
-    """Against a loop that reads slices with h5py, and writes into a dataset of the final size."""
-    path, runs = _write_rows(folder), itertools.count()
+    """Against a loop that reads slices with h5py, and writes a full-size dataset to disk."""
+    path = _write_rows(folder, _PREDICTED)
 
     def ours() -> None:
         step = _step("predict", path, split="train", dataloader={"batch_size": 256}, outputs="y")
-        step.result(LocalWorkspace(folder / f"predicting{next(runs)}"))
+        step.result(LocalWorkspace(folder / "predicting"))
 
     @torch.inference_mode()
     def by_hand() -> None:
-        model = _Linear().eval()
-        with h5py.File(path) as source, h5py.File(folder / "by_hand.h5", "w") as result:
-            x, y = source["x"], result.create_dataset("y", (_ROWS, _WIDTH), "float32")
-            for start in range(0, _ROWS, 256):
+        (folder / "predicting").mkdir()
+        model, output = _Linear().eval(), folder / "predicting" / "by_hand.h5"
+        with h5py.File(path) as source, h5py.File(output, "w") as result:
+            x, y = source["x"], result.create_dataset("y", (_PREDICTED, _WIDTH), "float32")
+            for start in range(0, _PREDICTED, 256):
                 rows = slice(start, start + 256)
                 y[rows] = model(torch.from_numpy(x[rows]))["y"].numpy()
+            result.flush()
+            os.fsync(result.id.get_vfd_handle())
 
-    def rate(function: Any) -> float:
+    trials = {"safeloader::predict": ours, "A plain loop": by_hand}
+    scores = _rates(trials, _PREDICTED, effort, folder / "predicting")
+    yield Row("Predicting with a one-layer model", "samples/s", *scores, goal=0.9)
+
+
+def spectrum(item: dict[str, Any]) -> dict[str, Any]:
+    return {"x": np.abs(np.fft.rfft(item["x"], 510)).astype("float32"), "y": item["y"]}
+
+
+def mapping(folder: Path, effort: Effort) -> Iterator[Row]:
+    """Against Hugging Face's ``map`` with numpy's format. Each reads its own kind of file."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    columns = {"x": np.random.default_rng(0).random((_MAPPED, _WIDTH), "float32")}
+    columns["y"] = np.arange(_MAPPED)
+    with h5py.File(path := folder / "unmapped.h5", "w") as file:
+        file.update(columns)
+    datasets.Dataset.from_dict(columns).save_to_disk(folder / "unmapped")
+
+    def ours(space: Path = folder / "mapping") -> Any:
+        data = Step.by_name("safeloader::hdf5")(path=str(path), fields=["x", "y"])
+        step = Step.by_name("safeloader::map")(dataset_dict=data, transform=spectrum, num_workers=2)
+        return step.result(LocalWorkspace(space))["train"]
+
+    def theirs(space: Path = folder / "mapping") -> Any:
+        space.mkdir(exist_ok=True)
+        source = datasets.load_from_disk(folder / "unmapped").with_format("numpy")
+        return source.map(spectrum, num_proc=2, cache_file_name=str(space / "mapped.arrow"))
+
+    trials = {"safeloader::map": ours, "datasets.map": theirs}
+    scores = _rates(trials, _MAPPED, effort, folder / "mapping")
+    yield Row("Mapping in 2 processes", "samples/s", *scores, goal=1)
+    loaders = {
+        "Its result": SafeDataLoader(ours(folder / "mapped"), 64, shuffle=True),
+        "That of datasets.map": DataLoader(theirs(folder / "mapped"), 64, shuffle=True),
+    }
+    readers = {name: partial(deque, loader, 0) for name, loader in loaders.items()}
+    scores = _rates(readers, _MAPPED, effort)
+    yield Row("Shuffled batches of what was mapped", "samples/s", *scores, goal=5)
+
+
+class _Given(Step[Any]):
+    """Hands over an object without hashing it."""
+
+    CACHEABLE = False
+    SKIP_ID_ARGUMENTS = {"make"}
+
+    def run(self, make: Callable[[], Any]) -> Any:  # type: ignore[override]
+        return make()
+
+
+def _rates(
+    trials: Mapping[str, Callable[[], Any]], count: int, effort: Effort, output: Path | None = None
+) -> list[Score]:
+    """``output`` is a folder that each trial makes, and that is removed after it."""
+
+    def rate(function: Callable[[], Any]) -> float:
         started = time.perf_counter()
         function()
-        return _ROWS / (time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        if output:
+            shutil.rmtree(output)
+        return count / seconds
 
-    trials = {"safeloader::predict": partial(rate, ours), "A plain loop": partial(rate, by_hand)}
-    rates = interleave(trials, effort.repeats).items()
-    step, loop = (Score(name, statistics.median(values)) for name, values in rates)
-    yield Row("Predicting with a one-layer model", "samples/s", step, loop)
+    rates = interleave({name: partial(rate, each) for name, each in trials.items()}, effort.repeats)
+    return [Score(name, statistics.median(values)) for name, values in rates.items()]
 
 
-def _write_rows(folder: Path) -> Path:
-    if not (path := folder / "steps.h5").exists():
+def _write_rows(folder: Path, rows: int = _ROWS) -> Path:
+    if not (path := folder / f"steps{rows}.h5").exists():
         with h5py.File(path, "w") as file:
-            file["x"] = np.random.default_rng(0).random((_ROWS, _WIDTH), "float32")
+            file["x"] = np.random.default_rng(0).random((rows, _WIDTH), "float32")
     return path
 
 

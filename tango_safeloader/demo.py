@@ -149,7 +149,7 @@ class Classifier(Model):
             key = "y" if isinstance(x, torch.Tensor) else "x"
             raise InputError(f"{key} must name a dataset of numbers, whose rows have one shape.")
         logits = self.layers(x.reshape(len(x), -1).float())
-        return _metrics(logits, _labels(y, classes=logits.shape[1]))
+        return _metrics(logits, _labels(y, classes=logits.shape[1])) | {"logits": logits}
 
 
 class Segmenter(Model):

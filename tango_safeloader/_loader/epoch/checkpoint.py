@@ -57,7 +57,12 @@ def at_position(plan: PassPlan, next_epoch: int, epoch: int, position: int) -> S
         for earlier in range(next_epoch, epoch):  # A sampler may remember its passes.
             collections.deque(Order(plan, earlier).batches(0), 0)
     state = save(new_epoch(plan, epoch), False, None) | {"position": position, "started": True}
-    return {key: state[key] for key in _HEADER}
+    state = {key: state[key] for key in _HEADER}
+    if plan.is_stream and plan.shard:  # Its readers pass over batches without collating them.
+        count = plan.num_workers or 1
+        readers = [{"batches": len(range(first, position, count))} for first in range(count)]
+        state |= {"readers": readers, "first_reader": position % count}
+    return state
 
 
 def checked(plan: PassPlan, state: Any) -> State:

@@ -56,18 +56,21 @@ class InputFilter:
 class Inference:
     """Calls a model without gradients. Its random draws depend on the batch, not on the rank."""
 
-    def __init__(self, model: Any, team: Team, seed: int, inputs: InputFilter) -> None:
+    def __init__(self, model: Any, loader: Any, team: Team, seed: int, inputs: InputFilter) -> None:
+        # A loader with no seed of its own draws from the same generators, between the calls.
+        self._restores = getattr(loader, "seed", None) is None
         self._model, self._device, self._inputs = model, team.device, inputs
         self._seed, self._streams = derive(seed, "model"), Streams({})
 
     def __call__(self, part: Part) -> Any:
         inputs = move_to_device(self._inputs(part.batch), self._device)
-        states, key = self._streams.save(), derive(self._seed, part.number)
-        self._streams.seed(key)
+        states = self._streams.save() if self._restores else None
+        self._streams.seed(key := derive(self._seed, part.number))
         if self._device.type == "cuda":
             torch.cuda.manual_seed(key)
         try:
             with torch.inference_mode():
                 return self._model(**inputs)
         finally:
-            self._streams.restore(states)  # A stock loader with no workers draws from them.
+            if states:
+                self._streams.restore(states)

@@ -52,7 +52,7 @@ class Evaluation:
         optional = ["loss"] if self.specs and self.names == ("loss",) else []
         figures = Figures(self.names, self.specs, self.aggregates, optional)
         used = [key for spec in self.specs.values() for key in spec.inputs]
-        infer = Inference(model, team, self.seed, InputFilter(model, team, self.step, used))
+        infer = Inference(model, loader, team, self.seed, InputFilter(model, team, self.step, used))
         steps = itertools.count()
 
         def measure(part: Part) -> Measured:

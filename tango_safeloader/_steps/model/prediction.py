@@ -41,7 +41,7 @@ class Prediction:
         whole = WholePass(loader, team, in_order=True)
         with borrowed_model(model, team.device) as model:
             inputs = InputFilter(model, team, self.step, self.keep)
-            infer = Inference(model, team, DEFAULT_SEED, inputs)
+            infer = Inference(model, loader, team, DEFAULT_SEED, inputs)
             batches = whole.run(lambda part: self._rows(part, infer), "Predicting")
             if team.rank:
                 next(batches, None)  # It sends them all, and gives none.

@@ -62,8 +62,10 @@ class RowWriter:
             self._flush()
 
     def _flush(self) -> h5py.File:
-        if self._file is None:  # track_order also lifts HDF5's limit of 64 KB on an attribute.
-            self._file = h5py.File(self._output, "w", track_order=True, rdcc_nbytes=_HELD_BYTES)
+        if self._file is None:
+            # Only compressed chunks gain by a cache. track_order lifts the limit on an attribute.
+            cache = _HELD_BYTES if self._compression else 0
+            self._file = h5py.File(self._output, "w", track_order=True, rdcc_nbytes=cache)
         for key, held in self._held.items():
             if held:
                 rows = held[0] if len(held) == 1 else np.concatenate(held, dtype=held[0].dtype)

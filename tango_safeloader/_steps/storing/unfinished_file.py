@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+_SENT_AT_ONCE = 8 << 20
+
 
 class UnfinishedFile(io.FileIO):
     """It keeps a failed write from HDF5, which would crash when it closed the file.
@@ -19,7 +21,7 @@ class UnfinishedFile(io.FileIO):
             leftover.unlink(missing_ok=True)
         # A new name each time, as a rank of a killed run may still be writing to its own.
         super().__init__(f"{path}.unfinished-{secrets.token_hex(4)}", "w+")
-        self._path = path
+        self._path, self._sent = path, 0
         self._error: OSError | None = None
 
     def write(self, data: Any) -> int:
@@ -27,6 +29,10 @@ class UnfinishedFile(io.FileIO):
         done = 0
         while done < len(view) and not self._error:
             done += self._noting_errors(super().write, view[done:])
+        if (end := self.tell()) - self._sent > _SENT_AT_ONCE and hasattr(os, "posix_fadvise"):
+            # Linux then starts to write them out, so that little is left for the final fsync.
+            os.posix_fadvise(self.fileno(), self._sent, end - self._sent, os.POSIX_FADV_DONTNEED)
+            self._sent = end
         return len(view)
 
     def truncate(self, size: int | None = None) -> int:

@@ -49,16 +49,17 @@ class EpochReader:
         self._batches = loader._begin_pass() if self.has_places else iter(loader)
 
     def take(self) -> list[Any]:
-        """The next step's batches, or none once every rank's epoch has ended.
-
-        A rank that has too few is given another's, since each must join every backward pass.
-        """
+        """The next step's batches, or none once every rank's epoch has ended."""
         batches = list(itertools.islice(self._batches, self._per_step))
         self.taken += len(batches)
         if len(batches) < self._per_step:
             self._batches = _Ended(self._batches)
-        own = len(batches), self.taken == self._length
-        counts, ends = zip(*self._team.agree(own, list), strict=True)
+        self.may_be_at_end = self.taken == self._length
+        return batches if self._team.size == 1 else self._as_many_as_others(batches)
+
+    def _as_many_as_others(self, batches: list[Any]) -> list[Any]:
+        """A rank that has too few is lent another's, since each must join every backward pass."""
+        counts, ends = zip(*self._team.agree((len(batches), self.may_be_at_end), list), strict=True)
         self.padding, self.may_be_at_end = max(counts) - len(batches), all(ends)
         if min(counts) < max(counts):
             lender = counts.index(max(counts))

@@ -80,7 +80,7 @@ def random_states(device: torch.device) -> dict[str, Any]:
     name, key, *rest = np.random.get_state()
     return {
         "random": random.getstate(),
-        "numpy": (name, key.tolist(), *rest),  # type: ignore[attr-defined]
+        "numpy": (name, torch.from_numpy(key.astype("int64")), *rest),  # type: ignore[attr-defined]
         "torch": torch.get_rng_state(),
         **({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}),
     }
@@ -88,7 +88,8 @@ def random_states(device: torch.device) -> dict[str, Any]:
 
 def set_random_states(states: dict[str, Any], device: torch.device) -> None:
     random.setstate(states["random"])
-    np.random.set_state(states["numpy"])
+    name, key, *rest = states["numpy"]
+    np.random.set_state((name, np.asarray(key, "uint32"), *rest))  # type: ignore[arg-type]
     torch.set_rng_state(states["torch"])
     if device.type == "cuda" and "cuda" in states:
         torch.cuda.set_rng_state(states["cuda"], device)

@@ -67,7 +67,7 @@ class Trainer:
                     self._tell(f"stops early, after {self._progress.steps:,} steps.")
                     self._progress.has_stopped = True
                     self._save()
-            self._leave_if_signalled(self._team.agree(self._signal, max))
+            self._leave_if_signalled()
         self._callbacks.call_alone("post_train_loop", self._step, self._reader.epoch)
         self._checkpoints.write_best_weights()
 
@@ -124,7 +124,7 @@ class Trainer:
     def _train_step(self, batches: list[Any]) -> None:
         engine, call = self._engine, self._callbacks.call
         step, epoch = self._progress.steps, self._reader.epoch
-        lent = range(len(batches) - self._reader.padding, len(batches))
+        own = len(batches) - self._reader.padding if self._reader.padding else math.inf
         call("pre_batch", step, epoch, batches)
         total, all_outputs = 0.0, []
         for number, batch in enumerate(batches):
@@ -133,17 +133,17 @@ class Trainer:
                 raise ValueError(f"nan loss encountered in step {step}, of epoch {epoch}.")
             total += value
             all_outputs.append({key: _detached(each) for key, each in outputs.items()})
-            engine.backward(loss * 0 if number in lent else loss)
+            engine.backward(loss if number < own else loss * 0)
             del loss, outputs
         call("post_batch", step, epoch, total, all_outputs)
         engine.step()
         self._progress.steps += 1
-        losses, signals = zip(*self._team.agree((total, self._signal), list), strict=True)
-        if self._config.should_log_this_step(step):
-            call("log_batch", step, epoch, mean := sum(losses) / len(losses), all_outputs)
-            self._show(mean)
         self._bar.update()
-        self._leave_if_signalled(max(signals))
+        if self._config.should_log_this_step(step):
+            mean = self._team.agree(total, sum) / self._team.size
+            call("log_batch", step, epoch, mean, all_outputs)
+            self._show(mean)
+        self._leave_if_signalled()
 
     def _validate(self) -> None:
         progress, epoch = self._progress, self._reader.epoch
@@ -223,8 +223,8 @@ class Trainer:
     def _note_signal(self, number: int, _: Any) -> None:
         self._signal = number
 
-    def _leave_if_signalled(self, number: int) -> None:
-        if number:
+    def _leave_if_signalled(self) -> None:
+        if number := self._team.agree(self._signal, max):
             self._save()
             self._tell(
                 f"got {signal.Signals(number).name}, and has saved a checkpoint after "
