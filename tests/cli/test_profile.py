@@ -70,6 +70,7 @@ def test_a_dataset_that_steps_made_is_timed_stage_by_stage(project):
         "train_dataloader": {"batch_size": 5, "collate_fn": "parts.collate_slowly"},
         "model": {"type": "net"},
         "training_engine": {},
+        "train_epochs": 1,
     }
     steps = {"make": {"type": "make"}, "open": {"type": "open", "rows": ref("make")}}
     config = project.config(**steps, train=train)

@@ -247,7 +247,7 @@ def test_nothing_is_in_two_splits(tmp_path):
         where, sources = write_files(folder, rng)
         fields = {key: FIELDS[key] for key in ("plain", "subject", "speaker")} | ORIGIN
         for window in (None, 3, "all"):
-            dataset = HDF5Dataset(**where, fields=fields, window=window)
+            dataset = HDF5Dataset(**where, fields=fields, window=window, concatenate=False)
             plain = {UNITS["row"](i, 1).pop(): i for i in plain_items(sources, window, 1)}
             for by, units_of in UNITS.items():
                 stride = 1 if window == "all" else pick(rng, 1, 1, 2)

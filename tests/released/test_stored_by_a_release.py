@@ -73,8 +73,9 @@ def test_results_ids_and_streams_are_as_released(project, releases, format):
     assert [name for name, right in now["results"]["handles"].items() if not right] == []
     assert now["results"] == then["results"]
     changed = {name for name, id in then["ids"].items() if now["ids"][name] != id}
-    # An id now follows the code of a transform.
-    assert changed == (CORRECTED_IDS if format == 1 else set()) | {"data/transform"}
+    # An id now follows the code of a transform, and training that validates has a new one.
+    validated = {f"ragged/{step}" for step in ("train", "evaluate", "report")}
+    assert changed == (CORRECTED_IDS if format == 1 else validated) | {"data/transform"}
     assert now["streams"] == then["streams"]
 
 

@@ -162,6 +162,19 @@ def test_splits_and_metadata_stay_and_follow_a_moved_workspace(tmp_path):
         result(LocalWorkspace(tmp_path / "new"))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_transform_that_changes_its_item_leaves_the_source_as_it_was(tmp_path, workers):
+    def double(item):
+        item["x"] *= 2
+        item["words"].append(1)
+        return item
+
+    rows = [{"x": np.ones(1), "words": []}] * 5
+    found = mapped(tmp_path, double, rows, num_workers=workers)
+    assert_same(list(found), [{"x": np.full(1, 2.0), "words": [1]}] * 5)
+    assert_same(rows[0], {"x": np.ones(1), "words": []})
+
+
 def test_the_id_follows_the_transform_and_not_the_workers():
     def id_of(scale, **keys):
         return step(lambda index: {"x": scale * index}, {}, **keys).unique_id

@@ -128,6 +128,7 @@ def returns(value):
         ({"loader": {"sampler": "torch::RandomSampler"}}, "takes no sampler"),
         ({"dataset": Stream(), "loader": {"num_workers": 2}}, "num_workers must be 0 or 1"),
         ({"loader": {"collate_fn": f"{__name__}.odd_ones"}}, r"shape \(2,\) in a batch of 4"),
+        ({"model": Calls(lambda x: {"b" if x[0] else "a": x})}, r"\['a'\], and another \['b'\]"),
         ({"dataset": []}, "nothing to store"),
         ({"dataset": [1.0]}, "a batch must be a dict"),
         ({"model": Calls(lambda x: x)}, "must return a dict; got a Tensor"),

@@ -127,6 +127,14 @@ def test_streams_give_each_row_once_whether_or_not_they_split_themselves(project
     assert [torch.load(path)["val_row"] for path in saved] == 4 * [7.5]
 
 
+def test_a_callback_may_wait_for_the_other_ranks_in_each_validation_batch(project, flags):
+    keys = {"auto_aggregate_val_metric": False, "val_metric_name": "row", "train_epochs": 1}
+    steps = experiment(**keys, metrics=None, callbacks=[{"type": "summing"}])
+    project.tango(*flags("space", steps), "-s", "train")
+    (path,) = project.folder.glob("space/cache/*/work/checkpoint_state_latest/worker0_trainer.pt")
+    assert torch.load(path)["val_row"] == 8
+
+
 def test_one_rank_stops_or_fails_them_all(project, flags):
     steps = {name: experiment(metrics=None)[name] for name in ("data", "train")}
     output = project.tango(*flags("space", steps), env={"MISHAP": "error 3 1"}, fails=True)

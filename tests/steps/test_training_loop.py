@@ -38,13 +38,17 @@ class Rows(torch.utils.data.Dataset):
     level = 0
 
     def __init__(self, length=10):
-        self.length = length
+        self.length, self.noise = length, 0
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        return {"x": float(index + 100 * self.level), "y": index // 9, "unused": "text"}
+        return {
+            "x": float(index + 100 * self.level + (self.noise is None)),
+            "y": index // 9,
+            "unused": "text",
+        }
 
 
 class Yearly(Rows):
@@ -120,7 +124,9 @@ def test_a_figure_of_nan_is_never_the_best(tmp_path):
         outputs["loss"] = outputs["loss"] if epoch == 1 else math.nan
 
     hooks["post_val_batch"] = spoil
-    assert train(tmp_path, validation_split="val").weight == 6
+    assert train(tmp_path / "a", validation_split="val").weight == 6
+    with pytest.raises(ConfigurationError, match="NaN in every validation"):
+        train(tmp_path / "b", validation_split="val", train_epochs=1)
 
 
 @pytest.mark.parametrize(("minimize", "name"), [(True, "loss"), (False, "score")])
@@ -305,20 +311,29 @@ class Noisy(Model):
     def __init__(self):
         super().__init__()
         self.first, self.second = torch.nn.Linear(1, 3), torch.nn.Linear(3, 1)
-        self.scale = 1.0
+        self.scale, self.weights = 1.0, torch.ones(1)
+        self.register_buffer("heat", torch.ones(()), persistent=False)
 
     def forward(self, x):
         hidden = torch.nn.functional.dropout(self.first(x[:, None] / 300), 0.3, self.training)
-        return {"loss": self.scale * (self.second(hidden) - 1).square().mean()}
+        self.heat.mul_(0.99 if self.training else 1)
+        return {
+            "loss": self.scale
+            * self.weights
+            * self.heat.item()
+            * (self.second(hidden) - 1).square().mean()
+        }
 
 
 def stateless_changes(self, step, epoch):
     """It keeps no state of its own, and each of its changes builds on the last."""
     self.train_dataloader.dataset.level += random.choice([0, 1])
     self.model.scale *= 0.9
+    self.model.weights = self.model.weights * 1.1
     self.training_engine.optimizer.param_groups[0]["lr"] *= 0.9
     if epoch == 1:
         self.model.first.requires_grad_(False)
+        self.train_dataloader.dataset.noise = None
 
 
 @pytest.mark.slow
@@ -364,6 +379,20 @@ def test_a_run_that_is_stopped_at_random_ends_as_an_unbroken_one(tmp_path, seed)
     assert len(stops) < 5
     assert log == whole_log
     torch.testing.assert_close(weights, unbroken.state_dict(), rtol=0, atol=0)
+
+
+def test_what_no_checkpoint_can_hold_stops_a_resume_by_name(tmp_path):
+    def once(self, step, epoch):
+        if epoch == 2:
+            raise KeyboardInterrupt
+        if epoch == 0:
+            self.train_dataloader.dataset.transform = lambda item: (self, item)
+
+    hooks["pre_epoch"] = once
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, checkpoint_every=1)
+    with pytest.raises(ConfigurationError, match=r"cannot be resumed.*transform"):
+        train(tmp_path, checkpoint_every=1)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGUSR1")

@@ -2,78 +2,17 @@
 
 import copy
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from tango.common.lazy import Lazy
 
-from tango_safeloader._handles.proxy import is_proxy
-from tango_safeloader._loader.wrappers import attributes_restored, datasets_in
-
-_SCALARS = (bool, int, float, str)
-_FEW = 64  # A longer list or dict holds data, not settings.
-
-
-class Settings:
-    """The numbers, texts and functions among some objects' attributes, each with a path."""
-
-    def __init__(self, holders: Mapping[str, dict[str, Any]]) -> None:
-        self._holders = holders
-
-    @classmethod
-    def of_model(cls, model: torch.nn.Module) -> "Settings":
-        return cls({f"{name}.": vars(module) for name, module in model.named_modules()})
-
-    @classmethod
-    def of_data(cls, dataset: Any, collate_fn: Any = None) -> "Settings":
-        """Those of the datasets within, of their transforms and such, and of the collator."""
-        holders = dict(_holders("collate_fn.", collate_fn, 2))
-        for number, part in enumerate(datasets_in(dataset)):
-            holders |= _holders(f"{type(part).__name__}#{number}.", part, 3)
-        return cls(holders)
-
-    def read(self) -> dict[str, Any]:
-        return {
-            f"{path}{name}": value
-            for path, holder in self._holders.items()
-            for name, value in holder.items()
-            if type(value) in _SCALARS or callable(value)
-        }
-
-    def changed_since(self, before: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            path: now
-            for path, now in self.read().items()
-            if now is not (then := before.get(path))
-            and not (type(now) is type(then) and type(now) in _SCALARS and now == then)
-        }
-
-    def write(self, values: Mapping[str, Any]) -> None:
-        for path, value in values.items():
-            holder, dot, name = path.rpartition(".")
-            self._holders.get(holder + dot, {})[name] = value
-
-
-def scalars_of(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {path: value for path, value in values.items() if type(value) in _SCALARS}
-
-
-def _holders(path: str, obj: Any, depth: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    if not depth or is_proxy(obj) or isinstance(obj, (type, types.ModuleType)):
-        return
-    inner: Any = obj if type(obj) is dict else vars(obj) if type(obj).__dictoffset__ else None
-    if type(obj) in (list, tuple) and len(obj) <= _FEW:
-        inner = dict(enumerate(obj))
-    elif inner is not None and (inner is not obj or len(inner) <= _FEW):
-        if all(type(name) is str and "." not in name for name in inner):
-            yield path, inner
-    else:
-        return
-    for name, value in inner.items():
-        if not str(name).startswith("_"):
-            yield from _holders(f"{path}{name}.", value, depth - (type(obj) is not list))
+from tango_safeloader._loader.wrappers import attributes_restored
+from tango_safeloader._steps.model.settings import Settings
+from tango_safeloader._util.object_graph import ATOMS, is_flat
 
 
 @contextmanager
@@ -85,9 +24,7 @@ def borrowed_data(dataset: Any) -> Iterator[None]:
         with attributes_restored(dataset):
             yield
     finally:
-        settings.write(
-            {path: before[path] for path in settings.changed_since(before) & before.keys()}
-        )
+        settings.go_back_to(before)
 
 
 @contextmanager
@@ -98,7 +35,7 @@ def borrowed_model(model: torch.nn.Module, device: torch.device) -> Iterator[Any
     try:
         yield model.eval().to(device)
     finally:
-        settings.write(before)
+        settings.go_back_to(before)
         model.to(home)
         for name, buffer in buffers.items():
             owner, _, last = name.rpartition(".")
@@ -141,3 +78,19 @@ def _with_new_cells(function: Any) -> tuple[Any, tuple[types.CellType, ...]]:
     twin = types.FunctionType(function.__code__, function.__globals__, None, None, cells)
     twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     return twin, cells
+
+
+def own_values(value: Any) -> Any:
+    """An item or batch that code may change in place, though the dataset keeps the original."""
+    if isinstance(value, np.ndarray):
+        return value.copy("K")
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if type(value) in (list, tuple):
+        return type(value)(
+            value if is_flat(value) and type(value[0]) in ATOMS else map(own_values, value)
+        )
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        value.update({key: own_values(each) for key, each in value.items()})
+    return value

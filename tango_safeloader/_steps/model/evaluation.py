@@ -12,7 +12,7 @@ from tango.integrations.torch.util import set_seed_all
 from tango_safeloader._steps.model.borrowing import borrowed_model
 from tango_safeloader._steps.model.calling import Inference, InputFilter
 from tango_safeloader._steps.model.figures import Figures, Measured, shown
-from tango_safeloader._steps.model.metrics import MetricSpec
+from tango_safeloader._steps.model.metrics import MetricSpec, keys_read_by
 from tango_safeloader._steps.model.whole_pass import Part, WholePass
 from tango_safeloader._steps.ranks.team import Team
 from tango_safeloader._steps.waiting import tell
@@ -51,7 +51,7 @@ class Evaluation:
     ) -> dict[str, Any] | None:
         optional = ["loss"] if self.specs and self.names == ("loss",) else []
         figures = Figures(self.names, self.specs, self.aggregates, optional)
-        used = [key for spec in self.specs.values() for key in spec.inputs]
+        used = keys_read_by(self.specs)
         infer = Inference(model, loader, team, self.seed, InputFilter(model, team, self.step, used))
         steps = itertools.count()
 

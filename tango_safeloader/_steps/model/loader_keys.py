@@ -18,18 +18,21 @@ _RANDOM = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampl
 """These draw from all rows, or split them among ranks. Our own samplers are of the third kind."""
 
 
-def reading_each_once(lazy: Lazy[Any], is_partial: bool, is_borrowed: bool = False) -> Lazy[Any]:
+def reading_each_once(
+    lazy: Lazy[Any], is_partial: bool, has_training_keys: bool = False
+) -> Lazy[Any]:
     """A sampler of the user's stays, since it may choose the rows.
 
     :param is_partial: Whether only some batches will be read, so that a random order must stay one.
-    :param is_borrowed: Whether the keys are the training loader's, whose sampler is for other rows.
+    :param has_training_keys: If so, the sampler was meant for other rows.
     """
     keys, changed = _all_keys(lazy), copy.copy(lazy)
-    changes = _changes(keys, is_borrowed) | ({"in_order": None} if "in_order" in keys else {})
+    changes = _changes(keys, has_training_keys) | ({"in_order": None} if "in_order" in keys else {})
     if is_partial and changes.keys() & {"sampler", "batch_sampler"}:
         changes |= {} if changes.get("batch_sampler") else {"shuffle": True}
     kept = lazy_keys(lazy) | changes
-    changed._params = Params({k: v for k, v in kept.items() if changes.get(k, k) is not None})
+    removed = {key for key, value in changes.items() if value is None}
+    changed._params = Params({key: value for key, value in kept.items() if key not in removed})
     changed._constructor_extras = {
         key: value for key, value in lazy._constructor_extras.items() if key not in changes
     }
@@ -45,17 +48,17 @@ def _all_keys(lazy: Lazy[Any]) -> dict[str, Any]:
     return lazy._constructor_extras | lazy_keys(lazy)
 
 
-def _changes(keys: Mapping[str, Any], is_borrowed: bool) -> dict[str, Any]:
+def _changes(keys: Mapping[str, Any], has_training_keys: bool) -> dict[str, Any]:
     """``None`` takes a key out."""
     changes: dict[str, Any] = {"drop_last": None} if _drops_last(keys) else {}
-    if keys.get("sampler") is not None and (is_borrowed or _is_a(keys["sampler"], _RANDOM)):
+    if keys.get("sampler") is not None and (has_training_keys or _is_a(keys["sampler"], _RANDOM)):
         changes["sampler"] = None
     batcher: Any = keys.get("batch_sampler")
     if _is_a(batcher, BucketBatchSampler):  # It gives each sample once, and saves padding.
         if components.is_spec(batcher) and _drops_last(_keys_of(batcher)):
             changes["batch_sampler"] = _keys_of(batcher) | {"drop_last": False}
     elif _is_a(batcher, data.BatchSampler) and "batch_size" in (own := _keys_of(batcher)):
-        if is_borrowed or _is_a(own.get("sampler"), _RANDOM):
+        if has_training_keys or _is_a(own.get("sampler"), _RANDOM):
             changes |= {"batch_sampler": None, "batch_size": own["batch_size"]}
         elif components.is_spec(batcher) and _drops_last(own):
             changes["batch_sampler"] = own | {"drop_last": False}

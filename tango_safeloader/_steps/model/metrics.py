@@ -44,7 +44,7 @@ class MetricSpec:
         except Exception as error:
             raise InputError(explain(error)) from None
         for part in metric.modules():  # Rank 0 gets all the rows, so it must not wait for others.
-            part.distributed_available_fn = bool
+            part.distributed_available_fn = lambda: False
         return metric
 
     def pick(self, outputs: Mapping[str, Any], batch: Mapping[str, Any]) -> list[Any]:
@@ -61,6 +61,10 @@ def read_metrics(metrics: Any) -> dict[str, MetricSpec]:
         with located(f"metric {name!r}"):
             specs[name] = MetricSpec.parse(spec)
     return specs
+
+
+def keys_read_by(specs: Mapping[str, MetricSpec]) -> list[str]:
+    return [key for spec in specs.values() for key in spec.inputs]
 
 
 class SplitMetric:

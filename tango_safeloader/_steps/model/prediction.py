@@ -47,12 +47,16 @@ class Prediction:
                 next(batches, None)  # It sends them all, and gives none.
                 return
             with closing(batches), RowWriter(self.path) as writer:
-                is_empty = True
+                keys: list[str] | None = None
                 for batch in batches:
+                    if batch.keys() != set(keys := list(batch) if keys is None else keys):
+                        raise InputError(
+                            f"one batch has the keys {keys}, and another {list(batch)}. "
+                            "Name in outputs those that all have."
+                        )
                     for key, rows in batch.items():
                         writer.write(key, rows)
-                        is_empty = False
-                if is_empty:
+                if not keys:
                     raise InputError("there is nothing to store: no key, or no sample.")
                 writer.attributes["skipped"] = np.array(sorted(whole.skipped), "int64")
         if skipped := len(whole.skipped):
@@ -66,10 +70,11 @@ class Prediction:
         )
         if not isinstance(result := infer(part), Mapping):
             raise InputError(f"the model must return a dict; got a {type(result).__name__}.")
-        if self.outputs is None:
-            self.outputs = [key for key, value in result.items() if _has_rows(value)]
-            refuse_shared_names(self.outputs, self.keep)
-        return rows | _picked("outputs", self.outputs, result, part)
+        outputs = self.outputs
+        if outputs is None:
+            outputs = [key for key, value in result.items() if _has_rows(value)]
+            refuse_shared_names(outputs, self.keep)
+        return rows | _picked("outputs", outputs, result, part)
 
 
 def _picked(

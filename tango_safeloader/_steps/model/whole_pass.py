@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from operator import itemgetter
@@ -14,6 +15,7 @@ from tango_safeloader._loader.loader import SafeDataLoader
 from tango_safeloader._loader.reading.batch_digest import batch_digest
 from tango_safeloader._loader.samplers.ordered import is_ordered, row_sampler
 from tango_safeloader._loader.samplers.share import ALONE, RankShare
+from tango_safeloader._steps.model.borrowing import own_values
 from tango_safeloader._steps.model.counting import (
     Collated,
     ObservedCollator,
@@ -22,6 +24,7 @@ from tango_safeloader._steps.model.counting import (
 )
 from tango_safeloader._steps.ranks.team import Team
 from tango_safeloader._util.errors import InputError
+from tango_safeloader._util.machine import rank_and_world_size
 
 T = TypeVar("T")
 
@@ -42,7 +45,7 @@ class WholePass:
 
     :param limit: The most batches, of all ranks together.
     :param in_order: Whether to refuse a collator that changes the order of a batch's samples.
-    :param in_step: Whether every rank must work on every batch, as a sharded model needs.
+    :param lockstep: Whether every rank must work on every batch, as a sharded model needs.
     """
 
     def __init__(
@@ -51,14 +54,14 @@ class WholePass:
         team: Team,
         limit: int | None = None,
         in_order: bool = False,
-        in_step: bool = False,
+        lockstep: bool = False,
     ) -> None:
-        self._team, self._limit, self._in_step = team, limit, in_step
+        self._team, self._limit, self._lockstep = team, limit, lockstep
         self.loader = loader = copy.copy(loader)  # Callbacks keep the loader as it was.
         self.skipped: list[Any] = []
         """The indices that ``skip_errors`` has left out of the latest pass, on any rank."""
         self._is_indexed = is_indexed(loader)
-        self._is_dealt = self._is_indexed and not in_step and _has_one_order(loader)
+        self._is_dealt = self._is_indexed and not lockstep and _has_one_order(loader)
         if isinstance(loader, SafeDataLoader):
             loader._turn = RankShare(team.rank, team.size) if self._is_dealt else ALONE
             loader.shard = loader.shard if is_stream(loader) else False
@@ -82,11 +85,12 @@ class WholePass:
                 is_own = not is_repeated or part.number % team.size == team.rank
                 if is_own and part.samples:
                     yield part.number, work(part)
-                elif self._in_step and part.samples:
+                elif self._lockstep and part.samples:
                     work(part)
 
         total = min(filter(None, (self.length, self._limit)), default=None)
-        merged = team.merged(results(), itemgetter(0))
+        # In lockstep a rank must not stop to wait for a result, as the others may wait for it.
+        merged = team.merged(list(results()) if self._lockstep else results(), itemgetter(0))
         self.bar = Tqdm.tqdm(merged, desc=label, total=total, leave=leave, disable=team.rank > 0)
         with self.bar:
             yield from map(itemgetter(1), self.bar)
@@ -98,9 +102,13 @@ class WholePass:
         is_repeated = team.size > 1 and not self._is_dealt
         if is_repeated and (is_stream(self.loader) or not _has_one_order(self.loader)):
             first = list(itertools.islice(parts, _COMPARED))
-            digests = [batch_digest(part.batch) for part in first]
+            digests = [batch_digest(part.batch) or os.getpid() for part in first]
             is_repeated = team.agree(digests, lambda each: each.count(each[0]) == len(each))
-            is_repeated &= None not in digests
+            if not (is_repeated or rank_and_world_size()[1] > 1):  # Nothing could split by rank.
+                raise InputError(
+                    "the ranks' loaders give different batches, so they cannot share the work. "
+                    "Give the stream or the sampler a fixed seed, or set device_count: 1."
+                )
             parts = itertools.chain(first, parts)
             if not is_repeated:  # The stream or the sampler has split the rows itself.
                 parts = (p._replace(number=p.number * team.size + team.rank) for p in parts)
@@ -108,7 +116,7 @@ class WholePass:
 
     def _limited(self, parts: Iterator[Part]) -> Iterator[Part]:
         limit, length = self._limit, self.length
-        for part in parts if limit != 0 else ():
+        for part in parts:
             if limit is None and length and part.number > (10 * length + 100) * self._team.size:
                 raise InputError(
                     f"the stream goes on far beyond the {length:,} batches that its __len__ "
@@ -131,6 +139,8 @@ class WholePass:
                     "match the dataset's. Sort within forward() instead, and undo it there, as "
                     "pack_padded_sequence does with enforce_sorted=False."
                 )
+            if self.loader.batch_sampler is None and not self.loader.num_workers:
+                batch = own_values(batch)
             if self._is_indexed:
                 number = batches.epoch.latest_position
                 if samples is None and batches.indices is not None:

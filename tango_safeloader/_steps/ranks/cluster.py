@@ -27,7 +27,7 @@ class Cluster:
 
     def __init__(self, team: Team) -> None:
         self.team = team
-        # Or Lightning, in an ordinary step, would wait for ranks that never come.
+        # Remove torchrun's variables, by which Lightning in an ordinary step would wait for ranks.
         for name in [name for name in os.environ if name.startswith(_OF_TORCHRUN)]:
             del os.environ[name]
         self._environment = dict(os.environ)

@@ -51,7 +51,8 @@ def _invite(store: Any, address: str, size: int, workspace: Path) -> list[Connec
                 with suppress(OSError, EOFError, ValueError, KeyError, TypeError):  # A stranger.
                     if connection.poll(_SECONDS_TO_APPEAR):
                         hello = json.loads(connection.recv_bytes(1 << 16))
-                        joined[range(1, size)[hello["rank"] - 1]] = connection, hello
+                        if hello["rank"] in range(1, size):
+                            joined[hello["rank"]] = connection, hello
     except TimeoutError:
         missing = sorted({*range(1, size)} - joined.keys())
         raise InputError(f"The ranks {missing} did not reach rank 0 at {address}.") from None

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from tango_safeloader._loader.step_defaults import StepDefaults
 from tango_safeloader._steps.mixin import running
 from tango_safeloader._steps.ranks.team import Team
-from tango_safeloader._steps.waiting import log_waiting
+from tango_safeloader._steps.waiting import log_waiting, tell
+from tango_safeloader._util.errors import InputError
 
 
 @dataclass
@@ -33,6 +34,10 @@ def run_as_rank(team: Team, objects: dict[str, Any]) -> Any:
     """``objects`` are what ``as_objects`` gave."""
     job: RankJob = objects.pop("the step")
     started, step = time.perf_counter(), replace(job.step)
+    if len(team.agree(team.device.type, set)) > 1:
+        raise InputError("Some machines have a GPU for each of their ranks, and some do not.")
+    if team.device.type == "cpu" and torch.cuda.is_available() and not team.rank:
+        tell(f'Step "{step.step}" runs on CPUs, since there are fewer GPUs than ranks.')
     if team.device.type == "cuda":
         torch.cuda.set_device(team.device)
     with running(step):

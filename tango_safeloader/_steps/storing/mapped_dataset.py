@@ -31,7 +31,9 @@ class MappedDataset(HDF5Dataset):
         super().__init__([path], fields)
         self.path = path
         self.keys = {key: list(each) for key, each in keys.items()}
-        self._fields = [(key, dataset_name(key), each[0], each[2]) for key, each in keys.items()]
+        self._fields = [
+            (key, dataset_name(key), kind, is_flat) for key, (kind, _, is_flat) in keys.items()
+        ]
 
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index])[0]
@@ -57,8 +59,9 @@ class MappedDataset(HDF5Dataset):
         )
 
     def _read_batch(self, rows: np.ndarray) -> dict[str, Any] | None:
-        batch = super()._read_batch(rows)
-        for key, _, kind, _ in self._fields if batch else ():
-            if batch and kind == "number" and batch[key].is_floating_point():
+        if (batch := super()._read_batch(rows)) is None:
+            return None
+        for key, _, kind, _ in self._fields:
+            if kind == "number" and batch[key].is_floating_point():
                 batch[key] = SafeCollator()._collate(batch[key].tolist())  # They become float32.
         return batch

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from tango.common.tqdm import Tqdm
 from torch.utils.data import BatchSampler, Dataset, IterableDataset
 
+from tango_safeloader._dataset.dataset import HDF5Dataset
 from tango_safeloader._loader.loader import SafeDataLoader
 from tango_safeloader._loader.step_defaults import require_length
+from tango_safeloader._steps.model.borrowing import own_values
 from tango_safeloader._steps.storing.mapped_layout import ItemLayout
 from tango_safeloader._steps.storing.packing import PackedValues, pack_items, size_of
 from tango_safeloader._steps.storing.spool import Spool
@@ -35,12 +37,14 @@ class _Transformed(Dataset[Any]):
 
     dataset: Any
     transform: Callable[[Any], Any]
+    gives_copies: bool
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Any:
-        return self.transform(self.dataset[index])
+        item = self.dataset[index]
+        return self.transform(item if self.gives_copies else own_values(item))
 
 
 def spool_split(
@@ -65,7 +69,9 @@ def spool_split(
             yield from _from_batch(loader, batches)
             return
         make = partial(
-            SafeDataLoader, _Transformed(dataset, transform), collate_fn=partial(_pack, None)
+            SafeDataLoader,
+            _Transformed(dataset, transform, type(dataset) is HDF5Dataset),
+            collate_fn=partial(_pack, None),
         )
         if len(dataset) and not batches:  # One sample comes first, to show how large they are.
             yield from make(batch_sampler=[[0]], **options | {"seed": ~options["seed"]})
@@ -95,5 +101,5 @@ def _from_batch(loader: SafeDataLoader[Any], position: int) -> Iterator[MappedBa
 
 
 def _pack(transform: Callable[[Any], Any] | None, samples: list[Any]) -> MappedBatch:
-    items = samples if transform is None else map(transform, samples)
+    items = samples if transform is None else map(transform, own_values(samples))
     return MappedBatch(len(samples), pack_items([item for item in items if item is not None]))

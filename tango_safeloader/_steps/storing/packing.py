@@ -104,14 +104,9 @@ def restored(kind: str, array: Any) -> Any:
         return array if kind == "array" else torch.from_numpy(array)
     if kind == "scalar":
         return array[()]
-    data = array.tobytes()
-    return (
-        data
-        if kind == "bytes"
-        else data.decode(*_UNICODE)
-        if kind == "text"
-        else pickle.loads(data)
-    )
+    if kind == "text":
+        return array.tobytes().decode(*_UNICODE)
+    return array.tobytes() if kind == "bytes" else pickle.loads(array.tobytes())
 
 
 def size_of(packed: Mapping[str, PackedValues]) -> int:

@@ -1,11 +1,12 @@
 """Calling a run's callbacks, and noting what they do to the training data."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tango.integrations.torch import StopEarly, StopEarlyCallback, TrainCallback
 
-from tango_safeloader._steps.model.borrowing import Settings, scalars_of
+from tango_safeloader._steps.model.settings import SCALARS, Settings
 from tango_safeloader._steps.ranks.team import Team
 from tango_safeloader._util.errors import InputError
 
@@ -24,17 +25,17 @@ class Callbacks:
     ) -> None:
         self._callbacks, self._team, self._loader = callbacks, team, loader
         self._hooks = {name: _overriding(callbacks, name) for name in _HOOKS}
-        self.are_users = any(map(self.is_users, _HOOKS))
+        self.has_user_hooks = any(map(self.has_user_hook, _HOOKS))
         """Whether any hook is the user's code, which may change the model or the data."""
         if minimizes:
             self._hooks["post_val_loop"] = list(map(_for_minimum, self._hooks["post_val_loop"]))
         self._data = Settings({})
-        if self.are_users:
+        if self.has_user_hooks:
             self._data = Settings.of_data(loader.dataset, loader.collate_fn)
         self._changes: dict[str, Any] = {}
         self._unseen: list[str] = []  # What has changed since this epoch's workers started.
 
-    def is_users(self, name: str) -> bool:
+    def has_user_hook(self, name: str) -> bool:
         return not all(map(is_tangos, _overriding(self._callbacks, name)))
 
     def call(self, name: str, *arguments: Any) -> None:
@@ -47,7 +48,7 @@ class Callbacks:
             stops = True
         changes = self._data.changed_since(before)
         self._changes |= changes
-        self._unseen += changes.keys() & before.keys()
+        self._unseen += [path for path in changes if _is_setting(before.get(path), changes[path])]
         if self._team.agree(stops, any):
             raise StopEarly
 
@@ -74,11 +75,29 @@ class Callbacks:
             callback.load_state_dict(state)
 
     def data_changes(self) -> dict[str, Any]:
-        return scalars_of(self._changes)
+        """By path. A function that a callback has made could hold anything, so it is ``...``."""
+        return {path: ... if _is_bound(value) else value for path, value in self._changes.items()}
 
     def repeat_data_changes(self, changes: dict[str, Any]) -> None:
-        self._changes = dict(changes)
-        self._data.write(changes)
+        for path, value in changes.items():
+            if value is ... and path not in self._changes:
+                raise InputError(
+                    f"this run cannot be resumed: a callback had set {path} to a function that no "
+                    "checkpoint can hold. Have its pre_epoch set that in every epoch."
+                )
+        saved = {path: value for path, value in changes.items() if value is not ...}
+        self._changes |= saved
+        self._data.write(saved)
+
+
+def _is_setting(before: tuple[Any, int] | None, now: Any) -> bool:
+    """False for what a dataset may open or load for itself when a callback reads a sample."""
+    is_first_value = before is None or before[0] is None
+    return not is_first_value or type(now) in SCALARS or callable(now)
+
+
+def _is_bound(value: Any) -> bool:
+    return inspect.ismethod(value) or (inspect.isfunction(value) and bool(value.__closure__))
 
 
 def _overriding(callbacks: Sequence[TrainCallback], name: str) -> list[Callable[..., None]]:

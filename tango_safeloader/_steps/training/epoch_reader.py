@@ -1,12 +1,12 @@
 """The training loader's batches, a step's worth at a time, from any place in any epoch."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from tango_safeloader._loader.loader import SafeDataLoader
 from tango_safeloader._loader.reading.stream_reader import is_stateful
 from tango_safeloader._loader.wrappers import has_set_epoch, with_set_epoch
+from tango_safeloader._steps.model.borrowing import own_values
 from tango_safeloader._steps.model.whole_pass import is_indexed, is_stream, length_of
 from tango_safeloader._steps.ranks.team import Team
 
@@ -26,7 +26,7 @@ class EpochReader:
         self.epoch = self.taken = 0
         self.padding = 0
         """How many of the latest step's batches, at its end, are another rank's."""
-        self.may_be_at_end = False
+        self.may_be_at_end = self._has_ended = False
         self._length: int | None = None
         self._batches: Any = iter(())
 
@@ -45,15 +45,16 @@ class EpochReader:
 
     def begin(self) -> None:
         loader = self.loader
-        self.taken, self._length = 0, length_of(loader)
+        self.taken, self._length, self._has_ended = 0, length_of(loader), False
         self._batches = loader._begin_pass() if self.has_places else iter(loader)
 
     def take(self) -> list[Any]:
         """The next step's batches, or none once every rank's epoch has ended."""
-        batches = list(itertools.islice(self._batches, self._per_step))
-        self.taken += len(batches)
-        if len(batches) < self._per_step:
-            self._batches = _Ended(self._batches)
+        # Asked again after its end, a stream that is its own iterator might start anew.
+        batches = [] if self._has_ended else list(itertools.islice(self._batches, self._per_step))
+        self.taken, self._has_ended = self.taken + len(batches), len(batches) < self._per_step
+        if self.loader.batch_sampler is None and not self.loader.num_workers:
+            batches = own_values(batches)
         self.may_be_at_end = self.taken == self._length
         return batches if self._team.size == 1 else self._as_many_as_others(batches)
 
@@ -98,13 +99,3 @@ class EpochReader:
                 return
             taken -= self.taken
             self.set_epoch(self.epoch + 1)
-
-
-class _Ended(Iterator[Any]):
-    """A pass that has ended. Asked again, a stream that is its own iterator might start anew."""
-
-    def __init__(self, batches: Any) -> None:
-        self.epoch = getattr(batches, "epoch", None)
-
-    def __next__(self) -> Any:
-        raise StopIteration

@@ -11,6 +11,9 @@ import torch
 
 from tango_safeloader._steps.model.whole_pass import is_indexed
 
+_PICKLED = ("loader_place", "data_changes", "model_changes")
+"""These may hold objects of the user's, which ``torch.load`` would refuse."""
+
 
 @dataclass
 class Progress:
@@ -42,10 +45,10 @@ class RunState:
     requires_grad: list[bool] = field(default_factory=list)
 
     def to_stored(self, metric: str) -> dict[str, Any]:
-        """Tango's keys, with ours as the state of one more callback."""
+        """Tango's keys, which users' scripts read, with ours as the state of one more callback."""
         progress, own = self.progress, dict(vars(self))
         own["progress"], states = vars(progress).copy(), own.pop("callback_states")
-        own["loader_place"] = _as_tensor(self.loader_place)
+        own |= {key: _as_tensor(own[key]) for key in _PICKLED}
         return {
             "training_steps": progress.steps,
             f"val_{metric}": progress.figure,
@@ -59,8 +62,8 @@ class RunState:
         *states, own = stored["callbacks"]
         if "progress" not in own:
             return _from_format_2(stored["training_steps"], own, loader)
-        place, progress = _from_tensor(own["loader_place"]), Progress(**own["progress"])
-        return cls(**own | {"progress": progress, "loader_place": place}, callback_states=states)
+        own |= {key: _from_tensor(own[key]) for key in _PICKLED}
+        return cls(**own | {"progress": Progress(**own["progress"])}, callback_states=states)
 
 
 def _from_format_2(steps: int, own: dict[str, Any], loader: Any) -> RunState:
@@ -96,7 +99,6 @@ def set_random_states(states: dict[str, Any], device: torch.device) -> None:
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
-    """A user's sampler or dataset may have objects in its state that ``torch.load`` refuses."""
     return torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
 
 

@@ -12,7 +12,7 @@ from tango.workspace import Workspace
 
 from tango_safeloader._steps.model.calling import InputFilter
 from tango_safeloader._steps.model.loader_keys import reading_each_once
-from tango_safeloader._steps.model.metrics import MetricSpec
+from tango_safeloader._steps.model.metrics import MetricSpec, keys_read_by
 from tango_safeloader._steps.model.whole_pass import length_of
 from tango_safeloader._steps.ranks.team import Team
 from tango_safeloader._steps.training.callbacks import Callbacks, is_tangos
@@ -38,11 +38,11 @@ def train_on_rank(
     config = _for_rank(config, team)
     set_seed_all(config.seed)
     engine = training_engine.construct(train_config=config, model=model)
-    held_out, is_borrowed = None, validation_dataloader is None
+    held_out, has_training_keys = None, validation_dataloader is None
     limit = config.validation_steps and config.validation_steps * team.size
     if config.validation_split is not None:
         lazy = reading_each_once(
-            validation_dataloader or train_dataloader, bool(limit), is_borrowed
+            validation_dataloader or train_dataloader, bool(limit), has_training_keys
         )
         held_out = lazy.construct(dataset=dataset_dict[config.validation_split])
         config.validation_steps = config.validation_steps or length_of(held_out)
@@ -61,12 +61,14 @@ def train_on_rank(
     hooks = Callbacks(built, team, loader, config.minimize_val_metric)
     inputs: Any = _as_it_is  # An engine of the user's may read any key.
     if is_tangos(engine.forward_train) and is_tangos(engine.forward_eval):
-        used = [key for spec in metrics.values() for key in spec.inputs]
+        used = keys_read_by(metrics)
         inputs = InputFilter(engine.model, team, str(config.step_name), used)
     validator = None
     if held_out is not None:
-        validator = Validator(team, engine, held_out, hooks, inputs, metrics, limit, is_borrowed)
-    reader = EpochReader(loader, team, config.grad_accum, hooks.are_users)
+        validator = Validator(
+            team, engine, held_out, hooks, inputs, metrics, limit, has_training_keys
+        )
+    reader = EpochReader(loader, team, config.grad_accum, hooks.has_user_hooks)
     Trainer(team, engine, reader, hooks, inputs, validator).run()
     return engine.model if team.size == 1 else None
 

@@ -4,6 +4,7 @@ import math
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from tango.common.tqdm import Tqdm
 from tango.integrations.torch import StopEarly, TrainingEngine
 
-from tango_safeloader._steps.model.borrowing import Settings, scalars_of
+from tango_safeloader._steps.model.settings import SCALARS, Settings
 from tango_safeloader._steps.ranks.signals import handling_stops
 from tango_safeloader._steps.ranks.team import Team
 from tango_safeloader._steps.training.callbacks import Callbacks
@@ -46,7 +47,10 @@ class Trainer:
         self._device = self._config.worker_local_default_device
         self._progress, self._saved = Progress(), Progress()
         self._random_before_epoch: dict[str, Any] | None = None
-        self._model_settings = Settings.of_model(engine.model)
+        model: Any = (
+            getattr(engine.model, "module", engine.model) if team.size > 1 else engine.model
+        )
+        self._model_settings = Settings.of_model(model)
         self._model_at_first = self._model_settings.read()
         self._signal = 0
 
@@ -54,13 +58,16 @@ class Trainer:
         with handling_stops(self._note_signal):
             self._engine.model.train()
             folder = self._checkpoints.latest()
-            state = folder and self._load(folder)
+            state = self._load(folder) if folder else None
             self._callbacks.call_alone("pre_train_loop")
             total, done = self._config.train_steps, self._progress.steps
             quiet = self._team.rank > 0
             with Tqdm.tqdm(desc="Training", initial=done, total=total, disable=quiet) as self._bar:
                 try:
-                    self._resume(folder, state) if folder and state else self._begin_epoch(0)
+                    if folder and state:
+                        self._resume(folder, state)
+                    else:
+                        self._begin_epoch(0)
                     while not self._progress.has_stopped and self._train_epoch():
                         self._begin_epoch(self._reader.epoch + 1)
                 except StopEarly:
@@ -68,6 +75,9 @@ class Trainer:
                     self._progress.has_stopped = True
                     self._save()
             self._leave_if_signalled()
+        if math.isnan(self._progress.best_figure or 0):
+            name = self._config.val_metric_name
+            raise InputError(f"{name!r} was NaN in every validation, so no weights are the best.")
         self._callbacks.call_alone("post_train_loop", self._step, self._reader.epoch)
         self._checkpoints.write_best_weights()
 
@@ -100,7 +110,7 @@ class Trainer:
             if not (batches := reader.take()):
                 break
             self._callbacks.refuse_unseen_changes()
-            self._train_step(batches)
+            self._tralockstep(batches)
             del batches  # Or they would stay in memory beside the next ones.
         if progress.steps == progress.epoch_began_at:
             raise InputError(
@@ -121,11 +131,11 @@ class Trainer:
             return False
         return not config.train_epochs or self._reader.has_overrun(is_last_epoch)
 
-    def _train_step(self, batches: list[Any]) -> None:
+    def _tralockstep(self, batches: list[Any]) -> None:
         engine, call = self._engine, self._callbacks.call
         step, epoch = self._progress.steps, self._reader.epoch
-        own = len(batches) - self._reader.padding if self._reader.padding else math.inf
         call("pre_batch", step, epoch, batches)
+        own = len(batches) - self._reader.padding
         total, all_outputs = 0.0, []
         for number, batch in enumerate(batches):
             loss, outputs = engine.forward_train(self._inputs(batch), number, len(batches))
@@ -154,7 +164,7 @@ class Trainer:
         best, sign = progress.best_figure, 1 if self._config.minimize_val_metric else -1
         if is_best := best is None or math.isnan(best) or sign * figure <= sign * best:
             progress.best_figure = figure
-        if is_best and self._callbacks.is_users("post_val_loop"):  # It may change the weights.
+        if is_best and self._callbacks.has_user_hook("post_val_loop"):  # It may change the weights.
             self._checkpoints.save(self._step, self._state(), is_best=True, is_latest=False)
             is_best = False
         try:
@@ -174,7 +184,7 @@ class Trainer:
             progress.steps > progress.epoch_began_at or progress.has_stopped
         ):
             self._checkpoints.save(self._step, self._state(), is_best or not progress.validations)
-            self._saved = Progress(**vars(progress))
+            self._saved = replace(progress)
 
     def _state(self) -> dict[str, Any]:
         reader, callbacks = self._reader, self._callbacks
@@ -187,13 +197,24 @@ class Trainer:
             self._random_before_epoch,
             callbacks.states(),
             callbacks.data_changes(),
-            scalars_of(self._model_settings.changed_since(self._model_at_first)),
+            {
+                path: _detached(value)
+                for path, value in self._model_settings.changed_since(self._model_at_first).items()
+                if type(value) in (*SCALARS, torch.Tensor)
+            },
             [each.requires_grad for each in self._engine.model.parameters()],
         ).to_stored(self._config.val_metric_name)
 
     def _load(self, folder: Path) -> RunState:
-        state = RunState.from_stored(self._engine.load_checkpoint(folder), self._reader.loader)
-        self._progress, self._saved = state.progress, Progress(**vars(state.progress))
+        try:
+            stored = self._engine.load_checkpoint(folder)
+        except ValueError as error:
+            raise InputError(
+                f"cannot resume from {folder}: {error}. If a callback adds parameters to the "
+                "optimizer, have them there from the start, and call requires_grad_() instead."
+            ) from error
+        state = RunState.from_stored(stored, self._reader.loader)
+        self._progress, self._saved = state.progress, replace(state.progress)
         self._callbacks.load_states(state.callback_states)
         return state
 
@@ -208,7 +229,8 @@ class Trainer:
         self._random_before_epoch = state.random_before_epoch
         set_random_states(state.random_before_epoch or state.random_now, self._device)
         reader.set_epoch(state.epoch)
-        if callbacks.are_users:  # What pre_epoch sets may be in no state. What it changed twice is.
+        if callbacks.has_user_hooks:
+            # Repeat pre_epoch for what no checkpoint holds. Loading undoes the rest.
             with suppress(StopEarly):
                 callbacks.call("pre_epoch", state.progress.epoch_began_at, state.epoch)
             self._load(folder)

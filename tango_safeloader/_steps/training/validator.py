@@ -24,7 +24,7 @@ from tango_safeloader._util.errors import InputError
 class Validator:
     """Gives every rank the same figure.
 
-    :param is_borrowed: Whether the loader was made from the training loader's keys.
+    :param has_training_keys: Whether the loader was made from the training loader's keys.
     """
 
     def __init__(
@@ -36,14 +36,14 @@ class Validator:
         inputs: Callable[[Any], Any],
         metrics: dict[str, MetricSpec],
         limit: int | None,
-        is_borrowed: bool,
+        has_training_keys: bool,
     ) -> None:
         self._team, self._engine, self._config = team, engine, engine.train_config
         self._loader, self._callbacks, self._inputs = loader, callbacks, inputs
         self._metrics, self._limit = metrics, limit
         batcher = loader.batch_sampler
         has_own_batcher = batcher is not None and row_sampler(batcher) is batcher
-        self._checks_count = is_borrowed and has_own_batcher and limit is None
+        self._checks_count = has_training_keys and has_own_batcher and limit is None
         self._whole: WholePass | None = None
 
     def run(self, step: int, epoch: int, number: int) -> float:
@@ -74,12 +74,14 @@ class Validator:
         return self._team.from_first(0 if self._team.rank else self._figure(figures, whole, step))
 
     def _pass(self, number: int) -> WholePass:
-        if self._whole is None or self._callbacks.are_users:  # They may have changed the loader.
+        if (
+            self._whole is None or self._callbacks.has_user_hooks
+        ):  # They may have changed the loader.
             # Ranks of a sharded model take part in each other's batches, and a model that keeps
             # its own totals must see them all.
             is_plain = self._team.size == 1 or type(self._engine.model) is DistributedDataParallel
-            in_step = not (is_plain and self._config.auto_aggregate_val_metric)
-            self._whole = WholePass(self._loader, self._team, self._limit, in_step=in_step)
+            lockstep = not (is_plain and self._config.auto_aggregate_val_metric)
+            self._whole = WholePass(self._loader, self._team, self._limit, lockstep=lockstep)
         if isinstance(self._whole.loader, SafeDataLoader):
             self._whole.loader._epoch = number
         return self._whole

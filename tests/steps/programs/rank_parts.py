@@ -1,5 +1,6 @@
 """Data, a model and callbacks for runs on several ranks."""
 
+import multiprocessing
 import os
 import pathlib
 import signal
@@ -45,12 +46,23 @@ class Mishap(TrainCallback):
             pathlib.Path("stalled").touch()
             time.sleep(600)
         elif what == "tell":  # As a scheduler that signals only the command.
-            os.kill(os.getppid(), signal.SIGUSR1)
+            os.kill(multiprocessing.parent_process().pid, signal.SIGUSR1)
             time.sleep(1)
         elif what in ("error", "stop"):
             raise StopEarly if what == "stop" else KeyError("of the user's")
         else:
             os.kill(os.getpid(), getattr(signal, what))
+
+
+@TrainCallback.register("summing")
+class Summing(TrainCallback):
+    """It keeps the figure's total over all ranks itself."""
+
+    total = 0
+
+    def post_val_batch(self, step, val_step, epoch, outputs):
+        dist.all_reduce(count := torch.tensor(len(outputs["logits"])))
+        outputs["row"] = self.total = self.total + count.item() / dist.get_world_size()
 
 
 class Uneven(torch.utils.data.IterableDataset):
