@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tango_safeloader._hdf5.io.pace import Pace
 from tango_safeloader._loader.collate import reads_columns
 from tango_safeloader._loader.columnar import columnar_source
 from tango_safeloader._loader.loader import SafeDataLoader
@@ -22,6 +23,8 @@ from tango_safeloader._steps.ranks.team import Team
 from tango_safeloader._util.errors import InputError
 
 _TRANSFORM_NAMES = ("transform", "transforms", "target_transform")  # Ours, and torchvision's.
+
+_STORAGE_SHOWN_FROM = 0.05  # Of the time.
 
 
 @dataclass
@@ -75,7 +78,10 @@ def _time_stages(
         batches = _epoch_after_epoch(loader)
         batch, count = next(batches)
         spent.update(dict.fromkeys(spent, 0.0))
+        waited = Pace.waited_seconds
         samples, elapsed = _read_for(batches, seconds)
+    if (waited := Pace.waited_seconds - waited) > elapsed * _STORAGE_SHOWN_FROM:
+        spent = {"storage": waited, **spent}
     spent = {"reading": max(0, elapsed - sum(spent.values())), **spent}
     return {stage: total / samples for stage, total in spent.items()}, batch, count
 

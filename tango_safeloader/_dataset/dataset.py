@@ -38,7 +38,7 @@ class HDF5Dataset(ColumnarDataset):
     A *source* is one group of one file. A *sample* is a row of a source, a window of its rows, or
     all of it. A *field* says what to read for each sample.
 
-    :param paths: A path, a glob (its matches are sorted), an open ``h5py.File``, or a list of them.
+    :param paths: A path, URL or glob (its matches are sorted), an open ``h5py.File``, or a list.
     :param fields: For each key of an item, a dataset's name, as in ``{"x": "images"}``, or a dict
         with ``name``, ``attr``, ``table`` or ``origin``. A name or a list of names gives keys that
         are those names.
@@ -53,6 +53,7 @@ class HDF5Dataset(ColumnarDataset):
     :param transform: Called on each item, or a list of functions to call in turn.
     :param cache_bytes: The most memory for decoded chunks, which workers share. ``"auto"`` is up
         to a quarter of this rank's available memory, and 0 is no cache.
+    :param storage_options: What fsspec needs to open the URLs among ``paths``.
     """
 
     metadata = Metadata()
@@ -71,6 +72,7 @@ class HDF5Dataset(ColumnarDataset):
         concatenate: bool | None = None,
         transform: Transform | Sequence[Transform] | None = None,
         cache_bytes: int | float | str = "auto",
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         spec, chooser = DatasetSpec.parse(locals()), Chooser()
         self.transform = as_transform(transform)
@@ -213,6 +215,10 @@ class HDF5Dataset(ColumnarDataset):
             return []
         keys, columns = self._hdf5.sources.fields, self._hdf5.read(wanted, as_array)
         return [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
+
+    def _expect(self, rows: np.ndarray) -> None:
+        if len(self) == self._hdf5.length:  # A subclass of another length has indices of its own.
+            self._hdf5.expect(rows)
 
     def _has_own_items(self) -> bool:
         cls = type(self)

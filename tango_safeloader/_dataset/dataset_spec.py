@@ -1,5 +1,6 @@
 """The keys that say what a dataset's samples are, read and checked; and opening them."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from tango_safeloader._dataset.choosing.joins import JoinSpec
 from tango_safeloader._dataset.choosing.matching import shown
 from tango_safeloader._dataset.cropping import Crop
 from tango_safeloader._dataset.fields import Field, parse_fields
-from tango_safeloader._dataset.files.paths import file_proxies, list_files
+from tango_safeloader._dataset.files.paths import file_proxies, list_files, parse_storage_options
 from tango_safeloader._dataset.files.sources import (
     Sources,
     Surveys,
@@ -39,6 +40,7 @@ class DatasetSpec:
     table: JoinSpec | None
     concatenate: bool | None
     cache_bytes: int | str
+    storage_options: Mapping[str, Any] | None = dataclasses.field(repr=False)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "DatasetSpec":
@@ -54,6 +56,7 @@ class DatasetSpec:
             JoinSpec.parse(given["table"]),
             None if concatenate is None else flag("concatenate", concatenate),
             parse_cache_bytes(given["cache_bytes"]),
+            parse_storage_options(given["storage_options"]),
         )
         if spec.concatenate and window == ALL:
             raise InputError(
@@ -69,7 +72,7 @@ class DatasetSpec:
         return spec
 
     def files_in(self, paths: Any) -> list[Any]:
-        return list_files(paths, by_number=bool(self.concatenate))
+        return list_files(paths, bool(self.concatenate), self.storage_options)
 
     def open(self, paths: Any, chooser: Chooser, surveys: Surveys | None = None) -> Table:
         """The samples that ``where`` keeps, with no crop yet: only those that stay must fit it."""

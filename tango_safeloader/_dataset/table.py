@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from tango_safeloader._dataset.reading.columns import Allocate, Column, as_array
 from tango_safeloader._dataset.reading.tracks import Batch
 from tango_safeloader._dataset.reading.values import objects, stacked
 from tango_safeloader._dataset.samples import ALL, BLOCK, Samples, in_range
+from tango_safeloader._hdf5.io import open_files, pace
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import located, refuse_unknown
 
@@ -281,6 +283,8 @@ class Table:
     def _fill(self, batch: Batch, keys: list[str], allocate: Allocate) -> list[Any]:
         columns = [self._columns[key] for key in keys]
         room = [column.start(batch, allocate) for column in columns]
+        if pace.slow:
+            self._expect(batch, columns)
         one_file = len(self.sources.files) == 1
         parts = [(0, batch)] if one_file else batch.split(self.sources.file_of[batch.sources])
         # Files outermost, as opening one may close another.
@@ -289,6 +293,20 @@ class Table:
             for column, (_, out) in zip(columns, room, strict=True):
                 column.fill(file, part, out)
         return [column.finish(batch, made) for column, (made, _) in zip(columns, room, strict=True)]
+
+    def expect(self, indices: np.ndarray) -> None:
+        """Begin to read these samples from slow storage. It draws nothing."""
+        columns = [column for key, column in self._columns.items() if key not in self._moved]
+        self._expect(self.batch(indices, not self.draws), columns)
+
+    def _expect(self, batch: Batch, columns: list[Column]) -> None:
+        parts = batch.split(self.sources.file_of[batch.sources])
+        for number, part in islice(
+            parts, open_files.file_bound() // 4
+        ):  # Or they close each other.
+            source = (file := self.sources.open(number)).source()
+            if source and source.memory is None and source.pace.is_slow:
+                source.expect(each for column in columns for each in column.ranges(file, part))
 
     def _needs_corners(self, key: str) -> bool:
         assert self.cropper is not None

@@ -1,12 +1,12 @@
 """How an HDF5 dataset is stored in its file."""
 
 import math
-from typing import Any, NamedTuple
+import sys
+from copy import deepcopy
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from h5py import h5d, h5t
-
-from tango_safeloader._hdf5.io.mapped_file import MappedFile
 
 Filter = tuple[int, tuple[int, ...]]
 """A filter's code, and its settings."""
@@ -50,12 +50,27 @@ class ArrayLayout(NamedTuple):
         return self.filtered or (self.chunks[0] > 1 and not self.whole_rows)
 
 
-def describe(dataset: h5d.DatasetID, file: MappedFile) -> tuple[ArrayLayout, int] | None:
+class FileFacts(Protocol):
+    """What a layout depends on, of the file that it is in."""
+
+    size: int
+    superblock: int
+    type_names: tuple[Any, ...]
+
+
+def describe(dataset: h5d.DatasetID, file: FileFacts) -> tuple[ArrayLayout, int] | None:
     """A layout without its offset, so that many datasets have the same, and that offset or 0.
 
     ``None`` if the values are in other files, or if there is not even a shape. It goes by h5py's
     low-level calls, which together cost less than one read of a ``Dataset``.
     """
+    offset, properties = dataset.get_offset() or 0, None
+    # After a user block, HDF5 gives an offset just below the superblock's where it has none.
+    if offset <= file.superblock:
+        properties = dataset.get_create_plist()
+        # First, as asking for a virtual dataset's shape may open its sources.
+        if properties.get_layout() == h5d.VIRTUAL or properties.get_external_count():
+            return None
     space = dataset.get_space()
     if (shape := space.shape) is None:
         return None
@@ -63,19 +78,16 @@ def describe(dataset: h5d.DatasetID, file: MappedFile) -> tuple[ArrayLayout, int
     if (contiguous := _known.get(key := (file.type_names, stored.encode(), shape))) is None:
         if len(_known) >= _MAX_KNOWN:
             _known.clear()
-        like = _known.get(key[:2]) or ArrayLayout(shape, stored.dtype, plain=_is_plain(stored))
+        like = _known.get(key[:2]) or ArrayLayout(
+            shape, _unmarked(stored.dtype), plain=_is_plain(stored)
+        )
         contiguous = _known[key] = _known[key[:2]] = like._replace(shape=shape)
     dtype, plain = contiguous.dtype, contiguous.plain
     size = math.prod(shape) * dtype.itemsize
-    # After a user block, HDF5 gives an offset just below the superblock's where it has none.
-    if (offset := dataset.get_offset() or 0) > file.superblock:
+    if properties is None:
         whole = dataset.get_storage_size() >= size > 0 and offset + size <= file.size
         return (contiguous, offset) if plain and whole else (ArrayLayout(shape, dtype), 0)
-    properties = dataset.get_create_plist()
-    storage = properties.get_layout()
-    if storage == h5d.VIRTUAL or properties.get_external_count():
-        return None
-    if storage != h5d.CHUNKED:
+    if properties.get_layout() != h5d.CHUNKED:
         return ArrayLayout(shape, dtype), 0
     widens = space.get_simple_extent_dims(True)[1:] != shape[1:]
     chunks, filters = properties.get_chunk(), filters_of(properties)
@@ -84,6 +96,23 @@ def describe(dataset: h5d.DatasetID, file: MappedFile) -> tuple[ArrayLayout, int
     if len(_known) < _MAX_KNOWN:
         chunked = _known.setdefault((key, chunks, filters, widens), chunked)
     return chunked, 0
+
+
+def own_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """A compound's names and an enum's members can be changed, which must reach no later result."""
+    if dtype.names:
+        return dtype.newbyteorder("|")
+    return np.dtype(dtype.str, metadata=deepcopy(dict(dtype.metadata))) if dtype.metadata else dtype
+
+
+def as_h5py_names_it(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """``Dataset.dtype`` spells out a native float's byte order, though the rows' types do not."""
+    is_marked = dtype.kind == "f" and dtype.isnative
+    return dtype.newbyteorder(sys.byteorder) if is_marked else own_dtype(dtype)
+
+
+def _unmarked(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype.newbyteorder("=") if dtype.kind == "f" and dtype.isnative else dtype
 
 
 def filters_of(properties: Any) -> tuple[Filter, ...]:

@@ -3,19 +3,23 @@
 The result is always the caller's own, never a view of a map or of the cache.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from tango_safeloader._hdf5 import selections
-from tango_safeloader._hdf5.array_layout import ArrayLayout
+from tango_safeloader._hdf5.array_layout import ArrayLayout, own_dtype
 from tango_safeloader._hdf5.chunks.cache import ChunkCache
 from tango_safeloader._hdf5.chunks.chunked import ChunkedArray
+from tango_safeloader._hdf5.contiguous import ContiguousArray
 from tango_safeloader._hdf5.hdf5_file import HDF5File
+from tango_safeloader._hdf5.io.byte_source import Range
 from tango_safeloader._util.file_errors import HandleError, printable
 
 _OF_FILE: Any = object()
+_LARGE_PIECE = 16 << 10
 NUMPY_ERRORS = (IndexError, TypeError, OverflowError)
 
 
@@ -59,13 +63,22 @@ class Array:
         except (OSError, RuntimeError) as error:
             raise self._named(error) from None
 
+    def ranges(self, wanted: Iterable[Any]) -> list[Range]:
+        """The bytes that reading these selections will ask the file's source for, if known."""
+        entry = self.file.entry(self.name)
+        if isinstance(entry, ChunkedArray):
+            entry.decoder.expect(self.file, 0)
+        elif not isinstance(entry, ContiguousArray):
+            return []
+        return [each for selection in wanted for each in entry.ranges(selection, self.cache)]
+
     def _named(self, error: Exception) -> HandleError:
         text, path = str(error), printable(self.file.path)
         return HandleError(text if path in text else f"Cannot read {self.name!r} in {path}: {text}")
 
     def _read_rows(self, rows: ndarray, out: ndarray | None) -> ndarray:
         entry, flat = self.file.entry(self.name), rows.reshape(-1)
-        if not isinstance(entry, (ndarray, ChunkedArray)) or not len(flat):
+        if not isinstance(entry, (ndarray, ContiguousArray, ChunkedArray)) or not len(flat):
             values = self.file.select_rows(self.name, flat)
             values = values.reshape(rows.shape + values.shape[1:])
         else:
@@ -78,6 +91,8 @@ class Array:
                 source = ndarray((len(entry), entry.nbytes // len(entry)), np.uint8, entry)
                 target = ndarray((len(flat), source.shape[1]), np.uint8, values)
                 source.take(flat, 0, target, "clip")  # The default mode goes through a buffer.
+            elif isinstance(entry, ContiguousArray):
+                entry.read_rows(flat, values)
             else:
                 cache = self.file.cache() if self.cache is _OF_FILE else self.cache
                 entry.read_rows(self.file, flat, values, cache)
@@ -97,9 +112,11 @@ def read(
     entry = file.entry(name)
     if isinstance(entry, ndarray):
         value = _read_mapped(entry, selection)
+    elif type(entry) is ContiguousArray:
+        value = entry.read(selection)
     elif type(entry) is ChunkedArray:
         value = entry.read(file, selection, file.cache() if cache is _OF_FILE else cache, room)
-        if entry.dtype.names and value is not None:
+        if (entry.dtype.names or entry.dtype.metadata) and isinstance(value, (ndarray, np.void)):
             value = value.view(own_dtype(entry.dtype)).copy()
     elif type(entry) is ArrayLayout and type(selection) is tuple and not (selection or entry.shape):
         value = file.scalar(name, entry)
@@ -123,10 +140,11 @@ def _read_mapped(view: ndarray, selection: Any) -> Any:
         return None
     axes, shape = parsed
     out = np.empty(shape, own_dtype(view.dtype))
-    out.reshape(tuple(map(len, axes)))[...] = view[selections.as_index(axes)]
+    target, index = out.reshape(tuple(map(len, axes))), selections.as_index(axes)
+    at = next((at for at, axis in enumerate(axes) if type(axis) is ndarray), None)
+    if at is None or out.nbytes < _LARGE_PIECE * len(axes[at]):
+        target[...] = view[index]
+    else:  # One piece at a time, since numpy would first gather them all in an array of its own.
+        for place, number in enumerate(axes[at]):
+            target[(slice(None),) * at + (place,)] = view[(*index[:at], number, *index[at + 1 :])]
     return out if shape else out[()]
-
-
-def own_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The names of a compound type can be assigned to, which must not change later results."""
-    return dtype.newbyteorder("|") if dtype.names else dtype

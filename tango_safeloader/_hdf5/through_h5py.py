@@ -12,7 +12,7 @@ from h5py import h5d, h5f, h5i, h5o, h5s
 from tango_safeloader._hdf5.array_layout import GIANT_CHUNK_BYTES, ArrayLayout, filters_of
 from tango_safeloader._hdf5.external_files import require_sources
 from tango_safeloader._hdf5.selections import parse, runs
-from tango_safeloader._util.file_errors import HandleError, printable
+from tango_safeloader._util.file_errors import HandleError, is_of_storage, printable
 from tango_safeloader._util.patch import at_fork
 
 FILE_HOLDERS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
@@ -90,6 +90,8 @@ class ThroughH5py:
         try:
             return dataset[selection]
         except (OSError, RuntimeError) as error:
+            if is_of_storage(error):
+                raise
             what = f"{part or _describe(selection, dataset)}dataset {name!r} in {self.path}"
             message = f"Cannot read {what}. {_cause(dataset, selection)}HDF5 says: {error}"
             raise type(error)(printable(message)) from None
@@ -146,9 +148,14 @@ class ThroughH5py:
 
 
 def open_file_object(source: Any, options: dict[str, Any]) -> h5py.File:
+    close_at_exit()
+    return h5py.File(source, "r", **options)
+
+
+def close_at_exit() -> None:
+    """Registered anew each time, so that it runs before whatever has been registered since."""
     atexit.unregister(_close_over_objects)
     atexit.register(_close_over_objects)
-    return h5py.File(source, "r", **options)
 
 
 def _close_over_objects() -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tango_safeloader._hdf5 import catalog
 from tango_safeloader._hdf5.chunks import cache
 from tango_safeloader._hdf5.hdf5_file import HDF5File
-from tango_safeloader._hdf5.io import mapped_file
+from tango_safeloader._hdf5.io import file_version
 from tango_safeloader._hdf5.patch import h5py_patch
 
 
@@ -21,10 +21,10 @@ class StorageSetup:
     def __call__(self) -> None:
         HDF5File.enabled = self.fast_hdf5
         if not self.fast_hdf5:
-            mapped_file.forget_all()
+            file_version.forget_all()
             return
         # Windows would refuse to replace or delete a file that is still mapped.
-        mapped_file.keep_when_closed = sys.platform != "win32"
+        file_version.keep_when_closed = sys.platform != "win32"
         if self.shared_catalog:
             catalog.use(self.shared_catalog)
         # The class holds it, or it would go with each file that is opened for one item.

@@ -31,6 +31,10 @@ class ColumnarDataset(Dataset[Any], ABC):
         """
 
     @abstractmethod
+    def _expect(self, rows: np.ndarray) -> None:
+        """Begin to read these rows from slow storage. It changes no result, and draws nothing."""
+
+    @abstractmethod
     def _describe_sample(self, index: int) -> str:
         """Where a sample is stored, for an error message. It opens nothing, and never raises."""
 

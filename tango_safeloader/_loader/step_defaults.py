@@ -30,6 +30,8 @@ class StepDefaults:
     waited_seconds: float = 0
     worked_seconds: float = 0
     """The time that workers have spent making the batches, all together."""
+    storage_seconds: float = 0
+    """How much of that time, or of ``waited_seconds`` with no workers, went on slow storage."""
     most_workers: int = 0
     """The largest worker count among the loaders that the step has waited for."""
     is_safe: bool = True
@@ -94,9 +96,10 @@ def note_wait(seconds: float, num_workers: int) -> None:
         step.most_workers = max(step.most_workers, num_workers)
 
 
-def note_work(seconds: float) -> None:
+def note_work(seconds: float, on_storage: float) -> None:
     if step := current():
         step.worked_seconds += seconds
+        step.storage_seconds += on_storage
 
 
 def require_length(dataset: Any) -> None:

@@ -6,20 +6,41 @@
 
 Both functions are the default factories of a dataclass, which holds them directly. Replacing them
 by name would do nothing, so the constructor is given the two values instead.
+
+Tango also stores and logs each step's config as it was written, with any credentials in it.
 """
 
 import functools
 import importlib.metadata
+import logging
+import re
 from contextlib import suppress
 from typing import Any
 
-from tango.step_info import EnvironmentMetadata, GitMetadata
+from tango.step_info import EnvironmentMetadata, GitMetadata, StepInfo
 
+from tango_safeloader._hdf5.io.remote.credentials import scrubbed
 from tango_safeloader._util.patch import Patch
 
 
 def apply() -> None:
     Patch(EnvironmentMetadata, "__init__", _with_values).apply()
+    Patch(StepInfo, "new_from_step", _without_credentials).apply()
+    logging.getLogger("tango.common.params").addFilter(_has_no_credentials)
+
+
+def _without_credentials(stock: Any) -> Any:
+    def new_from_step(cls: Any, step: Any, **kwargs: Any) -> StepInfo:
+        info = stock.__func__(cls, step, **kwargs)
+        if type(step).__module__.startswith("tango_safeloader."):
+            info.config = scrubbed(info.config)
+        return info
+
+    return classmethod(new_from_step)
+
+
+def _has_no_credentials(record: logging.LogRecord) -> bool:
+    return not re.search(r"storage_options|://[^/\s]*@|https?://\S*\?", record.getMessage())
 
 
 def _with_values(stock: Any) -> Any:

@@ -34,6 +34,12 @@ def tell(message: str) -> None:
 
 def _advice(step: StepDefaults) -> str:
     workers, cpus = step.most_workers, usable_cpus()
+    loading = step.worked_seconds if workers else step.waited_seconds
+    if step.storage_seconds > loading / 2 and step.storage_seconds > step.waited_seconds / 2:
+        return (
+            " The storage is the bottleneck: most of the loading was spent waiting for it. Try a "
+            "larger prefetch_factor or more workers, or copy the files to a local disk."
+        )
     if workers and step.worked_seconds < step.waited_seconds / 2:
         return (
             f" Making them took only {step.worked_seconds:,.1f} s, so fewer workers would be "

@@ -10,6 +10,10 @@ class HandleError(OSError):
         return printable(super().__str__())
 
 
+class MissingObject(HandleError, FileNotFoundError):
+    """A URL names no object."""
+
+
 class Refusal(pickle.PicklingError, TypeError):
     """Reopening one handle would not give the same data. Picklers raise both base classes."""
 
@@ -26,6 +30,11 @@ class SafeLoaderWarning(UserWarning):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+
+def is_of_storage(error: BaseException) -> bool:
+    """Whether bytes could not be had. HDF5's own errors about what they hold name no file."""
+    return isinstance(error, HandleError) or bool(getattr(error, "filename", None))
 
 
 def name_file(error: Exception, path: object) -> None:

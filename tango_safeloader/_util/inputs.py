@@ -65,8 +65,9 @@ def refuse_url(path: Any) -> None:
     """A URL would otherwise be taken for a relative path, and be reported as a missing file."""
     if isinstance(path, str) and re.match(r"[A-Za-z][\w+.:-]+://", path):
         raise MissingFileError(
-            f"{path} is a URL, and only local files are read. Download it first, as with "
-            "cached_path(url), or give h5py.File an open file object, such as fsspec's."
+            f"{re.sub(r'(?<=://)[^/]*@|[?].*', '', path)} is a URL, and only HDF5Dataset reads "
+            "those. Download it first, as with cached_path(url), or give h5py.File an open file "
+            "object, such as fsspec's."
         )
 
 

@@ -18,7 +18,15 @@ _LAUNCHERS = (
     ("SLURM_NTASKS_PER_NODE", "SLURM_NTASKS"),
 )
 _REMOTE_FILE_SYSTEMS = ("fuse", "nfs", "cifs", "smb", "9p", "virtiofs", "drvfs", "vboxsf", "davfs")
+_LOCAL_FILE_SYSTEMS = (
+    *("", "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs"),
+    *("tmpfs", "ramfs", "rootfs", "overlay"),
+)
 _UNKNOWN_MEMORY = 4 << 30
+STEPS_AT_ONCE = "TANGO_SAFELOADER_STEPS_AT_ONCE"
+"""The variable by which ``tango run -j`` tells each step how many share the machine."""
+
+_local_devices: dict[int, bool] = {}
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -49,14 +57,22 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """The bytes that this machine's ranks can still use, within their container's limit."""
+    """The bytes that this machine's ranks can still use, within their container or job."""
     meminfo = re.search(r"MemAvailable:\s+(\d+)", _read(root / "proc/meminfo"))
     limits = [int(meminfo[1]) * 1024 if meminfo else _physical_memory() // 2]
     for folder in _cgroup_folders(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
             limits.append(int(limit) - _memory_held(folder))
+    if stated := _slurm_memory():
+        own = re.search(r"RssAnon:\s+(\d+)", _read(root / "proc/self/status"))
+        limits.append(stated - (int(own[1]) * 1024 * local_ranks() if own else 0))
     return max(0, min(limits))
+
+
+def memory_share() -> int:
+    """This process's part of ``available_memory``, beside other ranks and other steps."""
+    return available_memory() // local_ranks() // (_environment_count(STEPS_AT_ONCE) or 1)
 
 
 def descriptor_limit() -> int:
@@ -70,13 +86,32 @@ def descriptor_limit() -> int:
 
 def has_stable_inodes(path: str, root: Path = Path("/")) -> bool:
     """False on FUSE and network file systems, where an unchanged file may get a new number."""
+    return not _file_system_of(path, root).startswith(_REMOTE_FILE_SYSTEMS)
+
+
+def is_local(path: str, device: int) -> bool:
+    """Whether a file is on a disk of this machine's own. Only Linux tells of any that is not."""
+    if device not in _local_devices:
+        _local_devices[device] = _file_system_of(path, Path("/")) in _LOCAL_FILE_SYSTEMS
+    return _local_devices[device]
+
+
+def _file_system_of(path: str, root: Path) -> str:
     path, found = os.path.realpath(path), ("", "")
     for line in _read(root / "proc/self/mounts").splitlines():
         _, escaped, kind, *_ = line.split(" ")
         mount = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
         if Path(path).is_relative_to(mount) and len(mount) >= len(found[0]):
             found = mount, kind
-    return not found[1].startswith(_REMOTE_FILE_SYSTEMS)
+    return found[1]
+
+
+def _slurm_memory() -> int | None:
+    """What Slurm has given this job on this machine. By default no cgroup shows that limit."""
+    cpus = _environment_count("SLURM_CPUS_ON_NODE") or 1
+    stated = _environment_count("SLURM_MEM_PER_NODE")
+    megabytes = stated or (_environment_count("SLURM_MEM_PER_CPU") or 0) * cpus
+    return megabytes << 20 if megabytes else None
 
 
 def _launched_tasks() -> tuple[int, int]:

@@ -24,7 +24,7 @@ class _Caller:
     def begin(self, opening: None) -> None:
         pass
 
-    def answer(self, arguments: tuple[Any, ...]) -> Any:
+    def answer(self, arguments: tuple[Any, ...], coming: Any) -> Any:
         return self._function(*arguments, **self._objects)
 
 

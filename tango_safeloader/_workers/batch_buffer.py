@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from tango_safeloader._util.shared_memory import Segment, in_memory, padded
 TRACE_SIGNAL = getattr(signal, "SIGURG", None)
 """Asks a worker for its traceback. One that is still starting ignores this signal."""
 
-_WORK, _WORK_START = struct.Struct("d"), 8
+_WORK, _WORK_START = struct.Struct("dd"), 8
 _TRACE_START, _SLOTS_START = 64, 1 << 16
 _SLOT_HEADER = padded(1)  # Its first byte is 1 while the slot is in use.
 _MAX_BORROWED = 12  # Each keeps a descriptor and a whole buffer, so further batches are copied.
@@ -34,6 +34,13 @@ _borrowed: dict[int, bool] = {}
 so that its slot must never be reused."""
 
 
+class Work(NamedTuple):
+    """The time that a worker has spent on tasks, and how much of it in waiting for storage."""
+
+    seconds: float = 0
+    on_storage: float = 0
+
+
 class BatchBuffer:
     """Made by the parent. Both sides have it, and call the methods of their part."""
 
@@ -42,7 +49,7 @@ class BatchBuffer:
         self._memory = memoryview(self._segment.map())
         self._lost_slots: list[int] = []  # Those that a forked child may see.
         self._slots: list[tuple[int, int]] = []  # Start and capacity. Only the worker knows them.
-        self._work = 0.0  # Seconds, as far as this side knows.
+        self._work = Work()  # So far, as this side knows it.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BatchBuffer, (self._segment,)
@@ -53,13 +60,13 @@ class BatchBuffer:
     def stopped(self) -> bool:
         return self._memory[0] == 1
 
-    def add_work(self, seconds: float) -> None:
-        self._work += seconds
-        _WORK.pack_into(self._memory, _WORK_START, self._work)
+    def add_work(self, seconds: float, on_storage: float) -> None:
+        self._work = Work(self._work.seconds + seconds, self._work.on_storage + on_storage)
+        _WORK.pack_into(self._memory, _WORK_START, *self._work)
 
-    def new_work(self) -> float:
-        known, (self._work,) = self._work, _WORK.unpack_from(self._memory, _WORK_START)
-        return self._work - known
+    def new_work(self) -> Work:
+        known, self._work = self._work, Work(*_WORK.unpack_from(self._memory, _WORK_START))
+        return Work(self._work.seconds - known.seconds, self._work.on_storage - known.on_storage)
 
     def record_crashes(self) -> None:
         os.lseek(self._segment.fd, _TRACE_START, os.SEEK_SET)

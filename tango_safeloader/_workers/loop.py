@@ -7,15 +7,18 @@ import selectors
 import socket
 import time
 import traceback
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Protocol
 
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tango_safeloader._handles import slots
+from tango_safeloader._hdf5.io.pace import Pace
 from tango_safeloader._pickling.check.problems import Cures
 from tango_safeloader._util.errors import UnpicklableError, WorkerError
 from tango_safeloader._util.patch import Patch
@@ -36,8 +39,11 @@ class Service(Protocol):
     def begin(self, opening: Any) -> None:
         """Get ready for a new run of tasks."""
 
-    def answer(self, task: Any) -> Any:
-        """The result of one task. To raise is to fail the whole pool."""
+    def answer(self, task: Any, coming: Callable[[], list[Any]]) -> Any:
+        """The result of one task. To raise is to fail the whole pool.
+
+        ``coming`` gives the tasks that have arrived after this one.
+        """
 
 
 class Program(Protocol):
@@ -99,6 +105,7 @@ class WorkerLoop:
         lifetime.leave_to_parent(self.handled_signals)
         lifetime.exit_with_parent()
         self._parent = MessageSocket(self.end)
+        self._arrived: deque[tuple[int, bytes]] = deque()
         relay.forward(lambda report: self._parent.send(Topic.REPORT, report))
         self.batch_buffer.record_crashes()
         messages, doing = self._messages(), "start"
@@ -129,10 +136,16 @@ class WorkerLoop:
         while (messages := self._parent.receive()) is not None:
             if not messages:
                 selector.select()
-            for message in messages:
+            self._arrived += messages
+            while self._arrived:
                 if self.batch_buffer.stopped():
                     return
-                yield message
+                yield self._arrived.popleft()
+
+    def _coming(self) -> list[Any]:
+        self._arrived += self._parent.receive() or ()
+        tasks = takewhile(lambda message: message[0] != Topic.OPENING, self._arrived)
+        return [self._decode(body) for _, body in tasks]
 
     def _decode(self, body: bytes) -> Any:
         try:
@@ -144,9 +157,9 @@ class WorkerLoop:
             ) from None
 
     def _timed_answer(self, service: Service, task: Any) -> Any:
-        started = time.perf_counter()
-        result = service.answer(task)
-        self.batch_buffer.add_work(time.perf_counter() - started)
+        started, waited = time.perf_counter(), Pace.waited_seconds
+        result = service.answer(task, self._coming)
+        self.batch_buffer.add_work(time.perf_counter() - started, Pace.waited_seconds - waited)
         return result
 
     def _send(self, result: Any) -> None:

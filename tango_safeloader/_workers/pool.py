@@ -18,6 +18,7 @@ from typing import Any
 from tango_safeloader._pickling.check.problems import Cures
 from tango_safeloader._util.errors import WorkerError
 from tango_safeloader._workers import relay
+from tango_safeloader._workers.batch_buffer import Work
 from tango_safeloader._workers.loop import Forked, Job, Pickled
 from tango_safeloader._workers.message_socket import Selector, Topic
 from tango_safeloader._workers.start.choice import ForkTrouble, Start
@@ -119,8 +120,8 @@ class WorkerPool:
             self.kill(WorkerError(message))
             raise WorkerError(message) from error
 
-    def work_since_asked(self, worker_id: int) -> float:
-        """The seconds that a worker has spent on tasks since the last call."""
+    def work_since_asked(self, worker_id: int) -> Work:
+        """What a worker has spent on tasks since the last call."""
         return self._crew.workers[worker_id].batch_buffer.new_work()
 
     def stack_of(self, worker_id: int) -> str:

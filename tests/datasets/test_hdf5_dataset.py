@@ -209,7 +209,7 @@ def test_a_file_with_a_writer(tmp_path, storage):
             file["scans/images"][:] = value
             loader = SafeDataLoader(dataset, batch_size=20, num_workers=workers)
             assert [batch["x"].unique().tolist() for batch in loader] == [[value]] * 2
-        assert dataset._hdf5.sources.open(0).memory() is None
+        assert dataset._hdf5.sources.open(0).source() is None
     dataset.close()
     if not storage:  # With the writer gone, it is fast again.
         assert dataset._hdf5.selector.select(np.array([0]))["x"][0, 0] == 9

@@ -58,11 +58,10 @@ def read_and_watch(read, path):
 
 
 @pytest.mark.parametrize("read", [label, converted_row])
-def test_hdf5_opens_the_file_twice_however_often_the_dataset_does(path, read):
+def test_hdf5_opens_the_file_once_however_often_the_dataset_does(path, read):
     values, openings = zip(*in_worker(read_and_watch, read, path), strict=True)
     assert list(values) == [read(path, row) for row in range(6)]
-    assert openings[0] == [] and len(openings[1]) == 1
-    assert list(openings[1:]) == [openings[1]] * 5
+    assert len(openings[0]) == 1 and list(openings) == [openings[0]] * 6
 
 
 def label_around(change, path):
@@ -98,7 +97,7 @@ def test_another_process_can_write_to_it_meanwhile(path):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and tries a lock")
 @pytest.mark.parametrize("later", ["TRUE", "FALSE"])
-def test_it_is_closed_where_hdf5_is_made_to_lock_every_file(path, later):
+def test_it_holds_no_lock_where_hdf5_is_made_to_lock_every_file(path, later):
     if later == "FALSE" and h5py.version.hdf5_version_tuple < (2,):
         pytest.skip("this HDF5 does not tell whether it has locked a file")
     program = Path(__file__).with_name("programs") / "locking_forced.py"
@@ -124,7 +123,7 @@ def open_at_a_fork(path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 def test_a_forked_child_does_not_share_it(path):
-    assert in_worker(open_at_a_fork, path) == ((["label 3"] * 3, 1), 0, 0, "label 3")
+    assert in_worker(open_at_a_fork, path) == ((["label 3"] * 3, 1), 1, 0, "label 3")
 
 
 def read_after_relinking(link, target):
@@ -204,8 +203,8 @@ def chunk_cache_in_use(path):
             file["labels"][3]
             kept = file._stored[0].dataset("/packed")
             size = kept.id.get_access_plist().get_chunk_cache()[1]
-    return size, open_in_hdf5()
+    return size, kept.id.valid
 
 
 def test_a_chunk_cache_that_was_asked_for_is_used_and_then_freed(path):
-    assert in_worker(chunk_cache_in_use, path) == (123_456, 0)
+    assert in_worker(chunk_cache_in_use, path) == (123_456, False)

@@ -4,6 +4,7 @@ Each scenario is a function of a path. It is run with plain h5py, and twice in w
 time, all that the first found out comes from the catalog.
 """
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -22,7 +23,7 @@ from harness import CLEAN
 
 from tango_safeloader import SafeDataLoader, lazy
 from tango_safeloader._hdf5 import catalog
-from tango_safeloader._hdf5.io import mapped_file, open_files
+from tango_safeloader._hdf5.io import file_version, open_files
 from tango_safeloader._util.errors import HandleError
 from tests.storage.random_files import outcome
 
@@ -42,6 +43,9 @@ def write(path, first=0, **options):
         group.attrs.update(unit="m", scale=np.array([1, 2], ">i2"), link=file["x"].ref)
         file["labels"] = [f"label {first + row}" for row in range(40)]
         file["table"] = np.array([(1, 2.5), (3, 4.5)], [("n", "i2"), ("v", "f8")])
+        file.create_dataset("kinds", data=[0, 1], dtype=h5py.enum_dtype({"a": 0, "b": 1}, "i1"))
+        file["limits"] = [1e300, -1e300, 3.4028235e38, 1e-50, 0.1, np.inf, 2**24 + 1]
+        file["whole"] = np.array([-(2**31), 2**31 - 1, 2**24 + 1, 300], "i4")
         file["kind"], file.attrs["version"] = np.dtype("i4"), 3 + first
         file["alias"], file["dangling"] = h5py.SoftLink("/g/a"), h5py.SoftLink("/nowhere")
         file["far"] = h5py.ExternalLink("other.h5", "/")
@@ -151,6 +155,37 @@ def structure(path):
             lambda: file["x"].__setitem__(0, 1),
             lambda: file.create_group("new"),
         )
+
+
+def changed_enum(path):
+    with File(path) as file:
+        for dtype in (file["kinds"].dtype, file["kinds"][:].dtype, file["kinds"].dtype):
+            h5py.check_enum_dtype(dtype)["dog"] = 2
+    with File(path) as file:
+        return [h5py.check_enum_dtype(x.dtype) for x in (file["kinds"], file["kinds"][:])]
+
+
+def byte_order_marks(path):
+    with File(path) as file:
+        read = [(x, x[0], x[2:4, :3], np.array(x)) for x in (file["x"], file["packed"])]
+        return [each.dtype.byteorder for group in read for each in group]
+
+
+def after_closing_the_file_object(path):
+    with open(path, "rb") as raw:
+        file = File(raw, "r")
+        rows = file["x"]
+    seen = outcome(rows.__getitem__, 0)
+    file.close()
+    return seen
+
+
+def conversions(path):
+    with File(path) as file:
+        pairs = itertools.product(
+            ("x", "limits", "whole"), ("f2", "f4", "f8", "i1", "u2", "i8", ">f4")
+        )
+        return [outcome(np.array, file[name], dtype) for name, dtype in pairs]
 
 
 def renamed_fields(path):
@@ -276,7 +311,8 @@ def threads(path):
 SCENARIOS = [
     *(names, structure, renamed_fields, after_close, subclass, ways_to_open),
     *(closed_by_identifier, after_closing_the_file_with_the_link, name_once_the_file_has_gone),
-    *(writing_to_what_is_being_read, threads),
+    *(writing_to_what_is_being_read, threads, changed_enum, byte_order_marks),
+    *(after_closing_the_file_object, conversions),
 ]
 
 
@@ -399,11 +435,11 @@ def refreshed_rows(path, held=None):
         packed.refresh()
         rows.append(float(packed[row, 1]))
     file.close()
-    return rows, open_in_hdf5()
+    return rows
 
 
 def test_refreshing_a_dataset_that_has_no_writer(path):
-    wanted = ROWS[::8, 1].tolist(), 0
+    wanted = ROWS[::8, 1].tolist()
     assert in_worker(refreshed_rows, path) == wanted
     settle_as_new(path)
     assert in_worker(refreshed_rows, path, lazy(File, path)) == wanted
@@ -498,7 +534,9 @@ def read_around(change, path, held):
     ],
 )
 def test_a_changed_file_gives_its_new_data(path, change, wanted, held):
-    assert in_worker(read_around, change, path, held) == ([3999, 3999], wanted)
+    is_the_old_file = held and change is replace
+    got = in_worker(read_around, change, path, held)
+    assert got == ([3999, 3999], [3999, 3999] if is_the_old_file else wanted)
 
 
 def cut_short(path):
@@ -506,12 +544,46 @@ def cut_short(path):
 
 
 @pytest.mark.parametrize(
-    ("change", "stock"), [(cut_short, OSError), (os.remove, FileNotFoundError)]
+    ("change", "held", "wanted"),
+    [
+        (cut_short, False, OSError),
+        (cut_short, True, HandleError),
+        (os.remove, False, FileNotFoundError),
+    ],
 )
-@pytest.mark.parametrize("held", [False, True])
-def test_a_lost_file_is_an_error(path, change, stock, held):
+def test_a_lost_file_is_an_error(path, change, held, wanted):
     _, (error, message) = in_worker(read_around, change, path, held)
-    assert error is (HandleError if held else stock) and (path in message or not held)
+    assert error is wanted and (path in message or not held)
+
+
+def everything_after(change, path, let_go):
+    with File(path) as file:
+        change(path)
+        settle()
+        if let_go:
+            file._stored[0].known.release()
+        by_h5py = file["labels"][3], file["packed"].compression, file[file["x"].ref][0, 1]
+        return common_reads(file), by_h5py, file.filename
+
+
+def move(path):
+    os.rename(path, f"{path}.moved")
+
+
+@pytest.mark.parametrize("let_go", [False, True])
+@pytest.mark.parametrize("change", [replace, os.remove, move])
+def test_an_open_file_is_the_file_that_was_opened(path, change, let_go):
+    with File(path) as file:
+        wanted = common_reads(file), (b"label 3", "gzip", 1), path
+    assert in_worker(everything_after, change, path, let_go) == wanted
+
+
+def test_so_is_one_that_a_worker_has_inherited(path):
+    with File(path) as file:
+        wanted = common_reads(file)
+        replace(path)
+        settle()
+        assert in_worker(held_reads, file, file["x"]) == (wanted, ROWS[1].tolist(), 2)
 
 
 def test_a_file_that_the_parent_holds_and_hdf5_remembers_is_read_afresh(path):
@@ -632,10 +704,10 @@ def test_anndata(tmp_path):
 
 
 def many_names(path, count):
-    mapped_file._MAX_KNOWN = 512
+    file_version._MAX_KNOWN = 512
     with File(path) as file:
         total = sum(int(file[str(number)][()]) for number in range(count))
-        return total, len(file._stored[0].mapped.entries), open_in_hdf5()
+        return total, len(file._stored[0].known.entries), open_in_hdf5()
 
 
 def test_a_worker_keeps_few_names_and_the_catalog_the_rest(tmp_path):
@@ -677,7 +749,9 @@ def test_more_files_than_stay_mapped(path):
     settle()
     loader = loader_of(partial(many_files, paths))
     for total, descriptors in [*loader, *loader]:
-        assert total == 400 * 4000 and descriptors < 2 * 128 + 50
+        assert (
+            total == 400 * 4000 and descriptors < 400 + 2 * 128 + 50
+        )  # h5py too has one for each.
 
 
 def two_passes(paths, opener, held=()):

@@ -8,12 +8,15 @@ import h5py
 from tango_safeloader._dataset.files.lookup import find_object, opened
 from tango_safeloader._handles.custom import lazy
 from tango_safeloader._hdf5.external_files import LINK_PREFIX, find_file, virtual_sources
+from tango_safeloader._hdf5.io.remote.credentials import is_url
 
 _MAX_LINKS = 16  # HDF5 follows no more either.
 
 
 def files_behind(path: str, names: Iterable[str]) -> list[str]:
     """The file, and those that its objects read by links, as virtual sources or as storage."""
+    if is_url(path):  # The survey has refused whatever leads to another file.
+        return [path]
     path, found = os.path.abspath(path), []
     with opened(lazy(h5py.File, path)) as file:
         for name in names:

@@ -5,6 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 from typing import Any
 
@@ -14,14 +15,28 @@ from tango_safeloader._handles.custom import lazy
 from tango_safeloader._handles.kinds import hdf5_files
 from tango_safeloader._handles.proxy import is_proxy, location, unwrap
 from tango_safeloader._hdf5.io.identity import path_of
+from tango_safeloader._hdf5.io.remote import urls
+from tango_safeloader._hdf5.io.remote.credentials import is_url
 from tango_safeloader._util.errors import (
+    HandleError,
     InputError,
     MissingFileError,
     Refusal,
     did_you_mean,
     printable,
 )
-from tango_safeloader._util.inputs import refuse_url
+
+_LOOKS_AT_ONCE = 32
+
+
+class ListedURL(str):
+    """A public URL whose object has been looked at, and whose credentials are known."""
+
+
+def parse_storage_options(given: Any) -> Mapping[str, Any] | None:
+    if given is not None and not isinstance(given, Mapping):
+        raise InputError("storage_options must be an object of options for fsspec.")
+    return given
 
 
 def expand_paths(paths: Any) -> list[str]:
@@ -46,8 +61,8 @@ def path_shown(file: Any) -> str:
     return printable(file_path(file), one_line=True)
 
 
-def list_files(paths: Any, by_number: bool = False) -> list[Any]:
-    """Each file once, as a path or as the open file that was given.
+def list_files(paths: Any, by_number: bool = False, storage_options: Any = None) -> list[Any]:
+    """Each file once, as a path, as a public URL or as the open file that was given.
 
     A glob's matches are sorted as text or, ``by_number``, with ``day2`` before ``day10``.
     """
@@ -56,7 +71,7 @@ def list_files(paths: Any, by_number: bool = False) -> list[Any]:
     if not entries:
         raise InputError(f"paths is empty: {paths!r}. Give at least one HDF5 file.")
     found: list[Any] = []
-    for matches in map(_matches, entries):
+    for matches in (_matches(entry, storage_options) for entry in entries):
         found += sorted(matches, key=natural_order) if by_number and matches[1:] else matches
     # Of a file's names, one that is no link wins: adding `latest.h5` then changes no order.
     places: dict[Any, int] = {}
@@ -69,6 +84,8 @@ def list_files(paths: Any, by_number: bool = False) -> list[Any]:
 def file_identity(file: Any) -> Any:
     """What all names of a file share, by symbolic or hard links. It takes a path or a proxy."""
     path = file if isinstance(file, str) else file_path(file)
+    if is_url(path):
+        return path
     if not (os.path.isabs(path) and os.path.exists(path)):
         return uuid.uuid4().int  # It is in memory.
     stat = os.stat(path)
@@ -88,20 +105,24 @@ def _is_link(entry: Any) -> bool:
     return isinstance(entry, str) and os.path.islink(entry)
 
 
-def _matches(entry: Any) -> list[Any]:
+def _matches(entry: Any, storage_options: Any) -> list[Any]:
     if isinstance(entry, h5py.File):
         return [entry]
     if not isinstance(entry, (str, bytes, os.PathLike)):
         raise InputError(
             f"paths takes a path, a glob, an open h5py.File or a list of those; got {entry!r}."
         )
-    written = os.fsdecode(entry)
+    if isinstance(entry, ListedURL):
+        return [entry]
+    written = os.fsdecode(entry).removeprefix("file://")
+    if isinstance(entry, PurePath) and not os.path.exists(entry):  # It makes one slash of two.
+        written = re.sub(r"^(\w\w+):/", r"\1://", written)
+    if is_url(written):
+        return _objects(written, storage_options)
     pattern = os.path.expanduser(written)
     path = os.path.abspath(pattern)
     if os.path.isfile(path):  # Before globbing, as a name may hold brackets.
         return [path]
-    # pathlib makes one slash of a URL's two.
-    refuse_url(written.replace(":/", "://", 1) if isinstance(entry, PurePath) else written)
     if os.path.isdir(path):
         example = os.path.join(written, "*.h5")
         raise InputError(f"{written!r} is a folder. Name the files in it: {example!r}")
@@ -130,7 +151,19 @@ def _matches(entry: Any) -> list[Any]:
     raise MissingFileError(f"There is no file {shown}.{hint}")
 
 
+def _objects(url: str, storage_options: Any) -> list[Any]:
+    try:
+        found = urls.list_objects(url, storage_options)
+        with ThreadPoolExecutor(_LOOKS_AT_ONCE) as pool:
+            return [ListedURL(each.url) for each in pool.map(urls.describe, found)]
+    except HandleError as error:
+        cls = MissingFileError if isinstance(error, FileNotFoundError) else InputError
+        raise cls(str(error)) from None
+
+
 def _proxy(entry: Any) -> Any:
+    if is_url(entry):
+        return hdf5_files.remote_file(str(entry))
     if isinstance(entry, str):
         return lazy(h5py.File, entry)
     if is_proxy(entry):

@@ -26,6 +26,7 @@ from tango_safeloader._dataset.reading import values
 from tango_safeloader._dataset.reading.values import Decoding
 from tango_safeloader._hdf5.arrays import Array
 from tango_safeloader._hdf5.hdf5_file import FOREIGN, HDF5File
+from tango_safeloader._hdf5.io.remote.credentials import is_url
 from tango_safeloader._util.errors import InputError, SafeLoaderWarning, did_you_mean
 from tango_safeloader._util.inputs import located
 
@@ -121,6 +122,7 @@ class FileSurvey:
         own = file_identity(file.path)
         for group in groups:
             if file.entry(group) is FOREIGN:
+                _refuse_in_url(file, group)
                 self.linked_names.append(group)
             source = _Source(self, file, path, group, whole)
             for key, field in fields.items():
@@ -149,6 +151,8 @@ class _Source:
         self.layouts: list[RowLayout] = []
 
     def add(self, key: str, field: Field) -> Any:
+        for name in filter(None, (field.name, field.offsets)):
+            _refuse_in_url(self._file, full_name(self._group, name))
         if not field.reads_dataset:
             return self._attribute(field) if field.attr else None
         track, *offsets = tracks_of(field, self._whole)
@@ -305,6 +309,22 @@ class _Source:
                 is_text = stored.dtype == object and all(type(v) is str for v in stored.flat)
                 values.check_conversion(field, stored.dtype, is_text)
         return values.convert(field, None, value)
+
+
+def _refuse_in_url(file: HDF5File, name: str) -> None:
+    """There, HDF5 would take the object itself for each other file that it names."""
+    if is_url(file.path) and file.entry(name) is FOREIGN:
+        parts, links = name.split("/"), file.current().links
+        first = next(
+            n for n in range(len(parts)) if file.entry("/".join(parts[: n + 1])) is FOREIGN
+        )
+        if file.is_group("/".join(parts[:first])) and links.exists(
+            "/".join(parts[: first + 1]).encode()
+        ):
+            raise InputError(
+                f"{name!r} in {file.path} is a link to another file, or a virtual dataset. Those "
+                "are not followed from a URL: name the objects that hold the data."
+            )
 
 
 def _to_front(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from tango_safeloader._dataset.files.sources import Sources
 from tango_safeloader._dataset.reading.tracks import Batch, TrackReader
 from tango_safeloader._dataset.reading.values import convert, objects
 from tango_safeloader._hdf5.hdf5_file import HDF5File
+from tango_safeloader._hdf5.io.byte_source import Range
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], tuple[Any, np.ndarray]]
 """Makes room for numbers: the column to return, and the same memory as an array."""
@@ -38,6 +39,10 @@ class Column:
 
     def fill(self, file: HDF5File, part: Batch, out: Any) -> None:
         """Read the samples that are in one file."""
+
+    def ranges(self, file: HDF5File, part: Batch) -> list[Range]:
+        """The bytes that ``fill`` will ask for first, as far as that is known."""
+        return []
 
     def finish(self, batch: Batch, column: Any) -> Any:
         """The column: what ``allocate`` made, an array, or a list of values."""
@@ -107,6 +112,9 @@ class DatasetColumn(Column):
     def fill(self, file: HDF5File, part: Batch, out: Any) -> None:
         self.reader.read(file, part, out)
 
+    def ranges(self, file: HDF5File, part: Batch) -> list[Range]:
+        return self.reader.ranges(file, part)
+
     def finish(self, batch: Batch, column: Any) -> Any:
         if not self._converts or (self._cast_suffices and type(column) is not list):
             return column
@@ -157,6 +165,9 @@ class RaggedColumn(Column):
                 spans = [convert(self.field, decoding, span) for span in spans]
             for place, span in zip(samples.each_place(), spans, strict=True):
                 out[place] = span
+
+    def ranges(self, file: HDF5File, part: Batch) -> list[Range]:
+        return self._offsets.ranges(file, part)
 
     def lengths(self, batch: Batch) -> np.ndarray | None:
         lengths = np.empty(len(batch.rows), np.int64)

@@ -11,6 +11,7 @@ from tango_safeloader._dataset.files.lookup import full_name
 from tango_safeloader._dataset.files.sources import Sources
 from tango_safeloader._hdf5.arrays import Array
 from tango_safeloader._hdf5.hdf5_file import HDF5File
+from tango_safeloader._hdf5.io.byte_source import Range
 
 _GATHER_UP_TO = 16 << 10
 """Bytes. For a larger sample, a call of its own costs less than a gather's second copy."""
@@ -110,19 +111,38 @@ class TrackReader:
         for source, part in batch.split(batch.sources):
             self._read_rows(self.array(file, source), part, out)
 
+    def ranges(self, file: HDF5File, batch: Batch) -> list[Range]:
+        """The bytes that ``read`` will ask for, as far as that is known."""
+        if self.track.axis or self._encoded_key or (self._crop and batch.corners is None):
+            return []
+        found = []
+        for source, part in batch.split(batch.sources):
+            corners = part.corners.tolist() if self._crop else [()] * len(part.rows)  # type: ignore[union-attr]
+            pairs = zip(part.rows.tolist(), corners, strict=True)
+            if self._window is None and not (self._crop or self.track.whole):
+                wanted: Any = part.rows.tolist()
+            else:
+                wanted = [tuple(self._selection(source, *pair)) for pair in pairs]
+            found += self.array(file, source).ranges(wanted)
+        return found
+
     def _gather(self, file: HDF5File, batch: Batch, out: np.ndarray) -> bool:
-        """Copy small samples straight from the memory map, from any number of groups at once."""
+        """Copy small samples straight from the file, from any number of groups at once."""
         layout = self._layouts[self._sources.layout_of[batch.sources[0]]]
         size = layout.row_bytes * (self._window or 1)
         if layout.chunks or size > _GATHER_UP_TO:
             return False
         starts = self._sources.offsets[self._number][batch.sources]
-        if np.count_nonzero(starts) < len(starts) or (memory := file.memory()) is None:
+        if np.count_nonzero(starts) < len(starts) or (source := file.source()) is None:
             return False
         starts += batch.rows * layout.row_bytes
-        sample_at_each_byte = np.ndarray(len(memory) - size + 1, f"V{size}", memory, strides=(1,))
-        samples = sample_at_each_byte[starts].view(layout.dtype).reshape(-1, *out.shape[1:])
-        out[_EVERY if batch.places is None else batch.places] = samples
+        if (memory := source.memory) is None:
+            source.gather(starts, stored := np.empty((len(starts), size), np.uint8))
+            samples = stored.view(layout.dtype)
+        else:
+            at_each_byte = np.ndarray(len(memory) - size + 1, f"V{size}", memory, strides=(1,))
+            samples = at_each_byte[starts].view(layout.dtype)
+        out[_EVERY if batch.places is None else batch.places] = samples.reshape(-1, *out.shape[1:])
         return True
 
     def _read_rows(self, array: Array, batch: Batch, out: Any) -> None:

@@ -12,8 +12,9 @@ from tango_safeloader._dataset.cropping import Crop
 from tango_safeloader._dataset.samples import Window, parse_stride
 from tango_safeloader._dataset.splitting.division import FOLDED, Rule
 from tango_safeloader._dataset.splitting.time_order import in_time_order, stage_of
+from tango_safeloader._hdf5.io.remote.credentials import is_url
 from tango_safeloader._util.errors import InputError
-from tango_safeloader._util.inputs import integer, located, number, refuse_unknown, refuse_url
+from tango_safeloader._util.inputs import integer, located, number, refuse_unknown
 
 _FILE_ENDINGS = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".mat", ".h5ad", "*")
 _PLACE_KEYS = ("path", "group", "groups")
@@ -126,8 +127,10 @@ def _split(path: Any, value: Any) -> Split:
         if clashing := [key for key in _PLACE_KEYS if key in value]:
             raise InputError(f"a fraction is of the step's own data, so takes no {clashing[0]}.")
         return Split(path, "", number("a fraction", value["fraction"], "above 0", 1e-300), own)
-    if isinstance(value, str) and path is not None and not value.lower().endswith(_FILE_ENDINGS):
-        refuse_url(value)
+    is_name = isinstance(value, str) and not (
+        is_url(value) or value.lower().endswith(_FILE_ENDINGS)
+    )
+    if is_name and path is not None:
         return Split(path, value)
     if isinstance(value, (bool, type(None))):
         raise InputError(f"expected a fraction, a group or a file; got {value!r}.")

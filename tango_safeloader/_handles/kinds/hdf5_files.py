@@ -20,9 +20,14 @@ from h5py import h5f, h5i, h5p
 from tango_safeloader._handles.proxy import proxy_for, recipe_of, unwrap
 from tango_safeloader._handles.recipe import Recipe, once_per_pickle
 from tango_safeloader._hdf5.chunks.filters import imported_plugins
+from tango_safeloader._hdf5.io.byte_source import SourceFile
 from tango_safeloader._hdf5.io.identity import Stamp, path_of
+from tango_safeloader._hdf5.io.remote import urls
+from tango_safeloader._hdf5.io.remote.credentials import is_url
+from tango_safeloader._hdf5.io.remote.remote_bytes import RemoteBytes
 from tango_safeloader._hdf5.through_h5py import FILE_HOLDERS, open_file_object
 from tango_safeloader._util.errors import HandleError, Refusal
+from tango_safeloader._util.file_errors import is_of_storage
 
 FILE = "hdf5.file"
 _ONE_FILE_DRIVERS = (None, "sec2", "stdio", "windows", "direct")
@@ -122,6 +127,8 @@ def open_file(recipe: Recipe) -> h5py.File:
             return _open_image(source, options)
         return open_file_object(unwrap(source), options)
     stamp = recipe.files[0]
+    if is_url(stamp.path):
+        return _open_remote(stamp.path)
     name = options.pop("name", stamp.path)
     try:
         return h5py.File(name, "r", **options)
@@ -143,6 +150,20 @@ def open_file(recipe: Recipe) -> h5py.File:
         if file.read(4) in (b"CDF\x01", b"CDF\x02", b"CDF\x05"):
             failure = OSError("it is a classic netCDF-3 file. Convert it: nccopy -k nc4 OLD NEW")
     raise HandleError(f"Cannot open {name} as an HDF5 file: {failure}") from None
+
+
+def remote_file(url: str) -> Any:
+    """A proxy for the version of an object that is there now."""
+    return proxy_for(Recipe(FILE, {}, (Stamp.of(url, hdf5=True),)))
+
+
+def _open_remote(url: str) -> h5py.File:
+    try:
+        return open_file_object(SourceFile(RemoteBytes(urls.describe(url))), {})
+    except OSError as error:
+        if is_of_storage(error):
+            raise
+        raise HandleError(f"Cannot open {url} as an HDF5 file: {error}") from None
 
 
 def _open_options(file: h5py.File) -> dict[str, Any]:

@@ -19,8 +19,9 @@ from tango_safeloader._handles.recipe import Recipe
 from tango_safeloader._handles.slots import Slot
 from tango_safeloader._hdf5.external_files import require_sources
 from tango_safeloader._hdf5.hdf5_file import FOREIGN, HDF5File
-from tango_safeloader._hdf5.io import mapped_file
-from tango_safeloader._hdf5.io.mapped_file import UNMAPPED, MappedFile, locks_files
+from tango_safeloader._hdf5.io import file_version
+from tango_safeloader._hdf5.io.file_version import LEFT_TO_H5PY, FileVersion, locks_files
+from tango_safeloader._hdf5.io.remote.credentials import is_url
 from tango_safeloader._hdf5.patch import methods
 from tango_safeloader._util.errors import printable
 from tango_safeloader._util.file_errors import name_file
@@ -44,6 +45,7 @@ class ProxyFile(HDF5File):
         path = recipe.files[0].path if recipe.files else location(recipe) or "a file in memory"
         super().__init__(path)
         self.locks = locks_files(recipe.options.get("locking"))
+        self.has_chunk_cache = any(key.startswith("rdcc_") for key in recipe.options)
         self.group_class, self.dataset_class = proxy_type(h5py.Group), proxy_type(h5py.Dataset)
 
     @cached_property
@@ -59,15 +61,20 @@ class ProxyFile(HDF5File):
     def _drop(self) -> None:
         self._slot.release()  # The next opening raises if the file is another, and else warns.
 
-    def _find(self) -> MappedFile:
+    def _find(self) -> FileVersion:
         recipe = self._slot.recipe
         one_file = recipe.kind == "hdf5.file" and len(recipe.files) == 1
         usual = one_file and recipe.options.get("driver") in _DEFAULT_DRIVERS
-        return super()._find() if usual else UNMAPPED
+        if usual and is_url(self.path):
+            self._slot.pin()
+            return file_version.find_remote(self.path)
+        return super()._find() if usual else LEFT_TO_H5PY
 
     def _admit(self) -> bool:
-        slot, in_worker = self._slot, mapped_file.keep_when_closed
-        if self._version != self.mapped.version and (in_worker or self._is_open()):
+        if is_url(self.path):
+            return True
+        slot, in_worker = self._slot, file_version.keep_when_closed
+        if self._version != self.known.number and (in_worker or self._is_open()):
             slot.pin()
         options, had_writer = slot.recipe.options, slot.recipe.files[0].changing
         if in_worker and not had_writer:
@@ -79,10 +86,10 @@ class ProxyFile(HDF5File):
         # We got the lock, so the writer has gone. A SWMR writer would have marked the file.
         return not had_writer or self.locks or bool(options.get("swmr"))
 
-    def _reopen(self) -> MappedFile:
-        mapped = super()._reopen()
+    def _reopen(self) -> FileVersion:
+        known = super()._reopen()
         self._slot.release_with(self)
-        return mapped
+        return known
 
 
 def stored_file(proxy: Any) -> HDF5File:

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tango_safeloader._hdf5 import selections
+from tango_safeloader._hdf5 import forecast, selections
 from tango_safeloader._hdf5.array_layout import ArrayLayout
 from tango_safeloader._hdf5.chunks.cache import ChunkCache
 from tango_safeloader._hdf5.chunks.decoding import ChunkSource, Decoder
 from tango_safeloader._hdf5.chunks.threads import for_each, loader_workers
-from tango_safeloader._hdf5.io.mapped_file import MappedFile
-from tango_safeloader._hdf5.rows import ALIGNED_ROWS, CachedRows, gather
+from tango_safeloader._hdf5.io.byte_source import Range
+from tango_safeloader._hdf5.io.file_version import FileVersion
+from tango_safeloader._hdf5.rows import ALIGNED_ROWS, CachedRows
 from tango_safeloader._hdf5.selections import Axis, Piece
 
 _MAX_BAND_BYTES = 256 << 20
@@ -41,14 +42,15 @@ class Blocks(NamedTuple):
 class ChunkedArray:
     """Reads selections from a chunked dataset, through the cache."""
 
-    def __init__(self, name: str, layout: ArrayLayout, mapped: MappedFile) -> None:
+    def __init__(self, name: str, layout: ArrayLayout, known: FileVersion) -> None:
         self.name, self.layout, self.shape, self.dtype = name, layout, layout.shape, layout.dtype
         self.chunks = layout.chunks
-        self.decoder = decoder = Decoder(name, layout, mapped)
+        self.decoder = decoder = Decoder(name, layout, known)
+        self.source, self.version_number = decoder.source, known.number
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         self._band_rows = decoder.shape[0]
         self._filtered, self._whole_rows = layout.filtered, layout.whole_rows
-        tag = xxh3_64_intdigest(name.encode(), mapped.version) >> 2
+        tag = xxh3_64_intdigest(name.encode(), known.number) >> 2
         size = math.prod(decoder.shape) * self.dtype.itemsize
         self._chunks = Blocks(decoder.shape, decoder.strides, size, tag, False)
         self._cached: CachedRows | None = None
@@ -72,6 +74,11 @@ class ChunkedArray:
 
         ``out`` may be filled and returned, in place of a new array, if it is just like that array.
         """
+        if self.source.memory is None and self.source.pace.is_slow:
+            forecast.notes.append((self, selection, cache))
+            self.decoder.expect(file, 0)
+            if len(ranges := self.ranges(selection, cache)) > 1:
+                self.source.expect(ranges)
         size = self.shape[0] * self._row_bytes
         is_small = self._filtered and size <= _MAX_WHOLE_BYTES
         if is_small and selections.is_everything(selection) and cache and cache.suits(size):
@@ -107,10 +114,13 @@ class ChunkedArray:
         blocks = self._for_rows(cache)
         cache = self._if_useful(cache, blocks)
         missing = None
+        if self.source.memory is None and self.source.pace.is_slow:
+            self.decoder.expect(file, 0)
+            self.source.expect(each for row in rows.tolist() for each in self.ranges(row, cache))
         if self._whole_rows and not self._filtered:
             index = self.decoder.expect(file, len(rows))
             if index is not None and (offsets := index[numbers, 0]).all():
-                return gather(self.decoder.memory, offsets + within * self._row_bytes, flat)
+                return self.source.gather(offsets + within * self._row_bytes, flat)
         elif cache and blocks is self._bands:
             if (cached := self._cached) is None or cached.cache() is not cache:
                 bands = self.decoder.counts[0]
@@ -123,9 +133,37 @@ class ChunkedArray:
             self._decode_rows(file, blocks, rows[missing], part, cache)
             flat[missing] = part
 
+    def ranges(self, selection: Any, cache: ChunkCache | None) -> list[Range]:
+        """The bytes that ``read`` will ask for, if the chunks have been listed."""
+        index, parsed = self.decoder.index, selections.parse(selection, self.shape)
+        if index is None or parsed is None or (cache and self._is_cached(self._whole_tag, cache)):
+            return []
+        found = []
+        for number, in_block, _ in selections.split(
+            parsed[0], self._chunks.shape, self._chunks.strides
+        ):
+            offset, size = index[number].tolist()
+            band = self._bands.first_tag + number // self._chunks.strides[0]
+            tags = (self._chunks.first_tag + number, band)
+            if not offset or (cache and any(self._is_cached(tag, cache) for tag in tags)):
+                continue
+            if self._whole_rows and not self._filtered and type(own := in_block[0]) is slice:
+                offset += own.start * self._row_bytes
+                size = (own.stop - own.start) * self._row_bytes
+            found.append((offset, size))
+        return found
+
+    @cached_property
+    def _whole_tag(self) -> int:
+        return self._chunks.first_tag + 2 * math.prod(self.decoder.counts)
+
+    @staticmethod
+    def _is_cached(tag: int, cache: ChunkCache) -> bool:
+        return cache.memory is not None and cache.find(tag) >= cache.oldest()
+
     def _read_whole(self, file: ChunkSource, cache: ChunkCache) -> np.ndarray:
         """For small chunks, each trip to the cache would cost more than the decoding."""
-        tag = self._chunks.first_tag + 2 * (count := math.prod(self.decoder.counts))
+        tag, count = self._whole_tag, math.prod(self.decoder.counts)
         if position := cache.find(tag):
             out = np.ndarray(self.shape, self.dtype, cache.ring, position % cache.capacity).copy()
             if position >= cache.oldest():
@@ -160,7 +198,8 @@ class ChunkedArray:
         if self._whole_rows and not self._filtered:
             if (index := self.decoder.index) is None or not (offset := index.item(number, 0)):
                 return None
-            value = np.ndarray(shape, self.dtype, self.decoder.memory, offset + first).copy()
+            stored = self.source.read(offset + first, math.prod(shape) * self.dtype.itemsize)
+            value = np.ndarray(shape, self.dtype, stored).copy()
         else:
             if not (cache and cache.memory):
                 return None
@@ -279,6 +318,8 @@ class ChunkedArray:
     def _h5py_is_faster(self, pieces: list[Piece], index: np.ndarray | None) -> bool:
         """For chunks that will not be cached here."""
         if not self._filtered:
+            if self.source.memory is None and self._whole_rows and len(pieces) <= 2:
+                return True  # It reads only the rows that are wanted, and not their whole chunks.
             return index is None or not all(index.item(piece[0], 0) for piece in pieces)
         # Its own cache may spare it decoding the chunk that the next row is in.
         return self.decoder.pipeline is None or (len(pieces) == 1 and self._band_rows > 1)

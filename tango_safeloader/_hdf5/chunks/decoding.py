@@ -10,13 +10,15 @@ from h5py._objects import phil
 
 from tango_safeloader._hdf5.array_layout import ArrayLayout
 from tango_safeloader._hdf5.chunks.filters import Pipeline
-from tango_safeloader._hdf5.io.mapped_file import MappedFile
+from tango_safeloader._hdf5.io.file_version import FileVersion
 from tango_safeloader._hdf5.through_h5py import KeptDataset
+from tango_safeloader._util.file_errors import is_of_storage
 
 _CAN_LIST = hasattr(h5py.h5d.DatasetID, "chunk_iter")
 _MAX_LISTED = 1 << 22
 _READS_PER_ENTRY = 1 / 16  # Listing a chunk costs a fraction of reading one through HDF5.
 _READS_PER_LISTING = 16
+_LISTED_IF_SLOW = 1 << 15
 _SMALL_CHUNK_BYTES = 32 << 10
 
 
@@ -51,9 +53,10 @@ def _grid(shape: tuple[int, ...], chunks: tuple[int, ...], size: int) -> _Grid:
 class Decoder:
     """Chunks are numbered in C order. h5py reads those that fail here, and says what is corrupt."""
 
-    def __init__(self, name: str, layout: ArrayLayout, mapped: MappedFile) -> None:
+    def __init__(self, name: str, layout: ArrayLayout, known: FileVersion) -> None:
         assert layout.chunks
-        self.name, self.layout, self.memory = name, layout, mapped.memory
+        assert known.source is not None
+        self.name, self.layout, self.source = name, layout, known.source
         self.chunks = layout.chunks
         grid = _grid(layout.shape, layout.chunks, layout.dtype.itemsize)
         self.counts, self.strides, self.shape, self.item, self.chunk_bytes = grid
@@ -64,7 +67,7 @@ class Decoder:
         """How many chunks h5py has decoded."""
         count = math.prod(self.counts)
         # Some versions of HDF5 misreport addresses after a user block, or places in a wider grid.
-        listable = _CAN_LIST and not (mapped.superblock or layout.widens) and count <= _MAX_LISTED
+        listable = _CAN_LIST and not (known.superblock or layout.widens) and count <= _MAX_LISTED
         self.listable = bool(listable and self.pipeline and self.pipeline.verifies)
         self._reads_before_listing = math.inf
         if self.listable:
@@ -81,6 +84,9 @@ class Decoder:
         """
         if self.index is None:
             self._reads_before_listing -= reads
+            is_slow = self.source.memory is None and self.source.pace.is_slow
+            if is_slow and self.listable and 1 < math.prod(self.counts) <= _LISTED_IF_SLOW:
+                self._reads_before_listing = 0  # Only chunks with known places can be read ahead.
             if self._reads_before_listing <= 0:
                 self.index = file.remember(("chunks", self.name), lambda: self._list(file))
         return self.index
@@ -99,9 +105,10 @@ class Decoder:
         if (pipeline := self.pipeline) is None:
             return None
         offset, size = (0, 0) if self.index is None else self.index[number].tolist()
+        stored: Any = offset and self.source.read(offset, size)
         try:
             if offset:
-                data = pipeline.decode(0, memoryview(self.memory)[offset : offset + size])
+                data = pipeline.decode(0, stored)
             elif pipeline.verifies or not self._at_edge(number):
                 # A writer may leave chunks at the edge unfiltered, and h5py does not tell.
                 identifier = file.kept(self.name).identifier
@@ -110,7 +117,9 @@ class Decoder:
                 data = pipeline.decode(*stored)
             else:
                 return None
-        except Exception:  # Never written, corrupt or too large: h5py knows which.
+        except Exception as error:  # Never written, corrupt or too large: h5py knows which.
+            if is_of_storage(error):
+                raise
             return None
         return data if len(data) == self.chunk_bytes else None
 
@@ -146,7 +155,7 @@ class Decoder:
             table = np.array(found, np.int64).reshape(-1, len(self.chunks) + 3)
             found.clear()
             places, (skipped_filters, offsets, sizes) = table[:, :-3] // self.chunks, table.T[-3:]
-            usable = (skipped_filters == 0) & (offsets + sizes <= len(self.memory))
+            usable = (skipped_filters == 0) & (offsets + sizes <= self.source.size)
             usable &= (places < self.counts).all(1) & (offsets > 0)
             if not self.layout.filtered:
                 usable &= sizes == self.chunk_bytes
@@ -157,6 +166,8 @@ class Decoder:
             with phil:
                 identifier.chunk_iter(note)
             enter()
-        except (OSError, RuntimeError, OverflowError, TypeError):
+        except (OSError, RuntimeError, OverflowError, TypeError) as error:
+            if is_of_storage(error):
+                raise
             index[...] = 0  # A damaged index: the chunks that it spoils will say so.
         return index.reshape(-1, 2)

@@ -140,7 +140,7 @@ def allocate(size: int) -> tuple[Arena, int]:
 
 def automatic_budget() -> int:
     """The bytes that this process may spend on caches, when the user gives no figure."""
-    share = int(machine.available_memory() * _AUTO_SHARE) // machine.local_ranks()
+    share = int(machine.memory_share() * _AUTO_SHARE)
     return mappable(share // max(1, loader_workers()))  # Each worker that asks makes its own.
 
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import xxhash
 
+from tango_safeloader._hdf5.io.remote import urls
+from tango_safeloader._hdf5.io.remote.credentials import is_url
 from tango_safeloader._util.file_errors import HandleError, Refusal, SafeLoaderWarning
-from tango_safeloader._util.machine import has_stable_inodes
+from tango_safeloader._util.machine import has_stable_inodes, is_local
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _HDF5_STATUS_BYTES = 48  # The part of the superblock that closing a file rewrites.
@@ -32,6 +34,7 @@ class Stamp:
     inode: int | None = None
     generation: int | None = None
     digest: str | None = None
+    """Of its content or, for a URL, the server's version tag."""
     changing: bool = False
     """The file has a writer, so its size and time may move while workers read it."""
     hdf5: bool = False
@@ -39,21 +42,30 @@ class Stamp:
     @classmethod
     def of(cls, path: Any, *, changing: bool = False, hdf5: bool = False) -> "Stamp":
         """The live stamp of the file that is at ``path`` now."""
+        if is_url(path):
+            found = urls.describe(path)
+            return cls(path, found.size, digest=found.tag, hdf5=hdf5)
         path = os.path.abspath(os.fsdecode(path))
         stat = _stat(path)
         # Not for other formats: a second open and close would drop this process's SQLite locks.
-        generation = _generation(path) if hdf5 else None
+        generation = _generation(path) if hdf5 and is_local(path, stat.st_dev) else None
         return cls(
             path, stat.st_size, stat.st_mtime_ns, stat.st_ino, generation, None, changing, hdf5
         )
 
     def moved(self) -> bool:
+        if is_url(self.path):
+            return False
         stat = _stat(self.path)
         return (stat.st_size, stat.st_mtime_ns) != (self.size, self.mtime_ns)
 
     def pinned(self) -> "Stamp":
         """Check the file against this stamp, and return its live stamp."""
         now = Stamp.of(self.path, changing=self.changing, hdf5=self.hdf5)
+        if is_url(self.path):
+            if now != self:
+                raise HandleError(f"{self.path} has changed since this dataset was made of it.")
+            return now
         if self.size is None or now.size is None or os.path.isdir(self.path):
             return now
         if self.inode is None:

@@ -7,7 +7,7 @@ many. A file in constant use is thus reopened now and then, and reading pays for
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 from tango_safeloader._util.machine import descriptor_limit
 from tango_safeloader._util.patch import at_fork
@@ -50,11 +50,13 @@ class BoundedHolders:
 
 def file_bound() -> int:
     # A file may take three descriptors (HDF5's, ours and the map's), and the program needs its own.
-    return max(4, min(_MAX_FILES, (descriptor_limit() - inherited) // 8))
+    return max(4, min(_MAX_FILES, (descriptor_limit() - inherited - len(descriptors)) // 8))
 
 
 inherited = 0
 """How many files a forked worker's h5py had open from the start. They are never let go of."""
+descriptors: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""Ours. A file that the user has open keeps its own, as in h5py, even once it is let go of."""
 files = BoundedHolders(file_bound)
 members = BoundedHolders(lambda: _MAX_MEMBERS)
 """What is open inside those files, such as the real objects of proxies for HDF5 datasets."""

@@ -16,8 +16,8 @@ import h5py
 from h5py import h5o
 
 from tango_safeloader._hdf5 import questions
-from tango_safeloader._hdf5.io import mapped_file, unshared
-from tango_safeloader._hdf5.io.mapped_file import locks_files
+from tango_safeloader._hdf5.io import file_version
+from tango_safeloader._hdf5.io.file_version import locks_files
 from tango_safeloader._hdf5.patch import closed_objects, methods, user_files
 from tango_safeloader._hdf5.patch.methods import Method
 from tango_safeloader._hdf5.patch.user_files import UserFile
@@ -142,9 +142,7 @@ def _open(stock: Method) -> Method:
         if mode == "r" and not args and (file := user_files.open_later(name, options)):
             own["_stored"] = file, "", None, None
             return
-        if unshared.DRIVER in (options.get("driver"), *args[:1]):
-            mapped_file.known_as(name).unshared = None  # HDF5 would take the two for one file.
-        if mode != "r" and mapped_file.in_use(name):
+        if mode != "r" and file_version.in_use(name):
             # HDF5 refuses to write to a file that it is reading, but only if it knows of that.
             with UserFile.reading(name):
                 return stock(self, name, mode, *args, **options)
@@ -175,7 +173,7 @@ def _as_opened(look: Callable[[UserFile], str], stock: Method) -> Method:
 
     def fact(self: Any) -> Any:
         file = self._stored and self._stored[0]
-        is_known = type(file) is UserFile and file.by_path and file.is_valid
+        is_known = type(file) is UserFile and file.over is None and file.is_valid
         return look(file) if is_known else stock(self)
 
     return fact

@@ -14,8 +14,10 @@ import numpy as np
 from numpy import int64, ndarray
 
 from tango_safeloader._hdf5 import arrays, questions
+from tango_safeloader._hdf5.array_layout import as_h5py_names_it
+from tango_safeloader._hdf5.contiguous import ContiguousArray
 from tango_safeloader._hdf5.hdf5_file import FOREIGN, GROUP, HDF5File
-from tango_safeloader._hdf5.io.mapped_file import UNMAPPED
+from tango_safeloader._hdf5.io.file_version import LEFT_TO_H5PY
 
 StoredObject = tuple[HDF5File, str, Any, str | None]
 """An object's file and full name; for a proxy, also its parent and its name in that."""
@@ -34,10 +36,14 @@ def get_member(stock: Method, set_place: Method | None = None) -> Method:
         file, group, _, _ = place
         path = text if text[0] == "/" else f"{group}/{text}"
         # Whatever is done with the member checks that the file has not changed.
-        if (entry := file.mapped.entries.get(path)) is None:
+        if (entry := file.known.entries.get(path)) is None:
             entry = file.look_up(path)
         if entry is FOREIGN:
-            return stock(self, name)
+            if (shards := file.shards) and (there := shards.linked(file, path)):
+                file, path = there
+                entry = file.entry(path)
+            elif not (shards and shards.virtual(file, path)):
+                return stock(self, name)
         member = _new(file.group_class if entry is GROUP else file.dataset_class)
         if set_place is None:
             member._stored = file, path, None, None
@@ -56,10 +62,12 @@ def get_values(stock: Method, marks: bool = False) -> Method:
         if place is None or new_dtype is not None:
             return stock(self, args) if new_dtype is None else stock(self, args, new_dtype)
         file, name, _, _ = place
-        if perf_counter() > (mapped := file.mapped).trusted_until:
-            mapped = file.check()
+        if file.over is not None and file.over.closed:
+            raise ValueError("seek of closed file")
+        if perf_counter() > (known := file.known).trusted_until:
+            known = file.check()
         # Datasets call this for every item, so the commonest reads take no further call.
-        if type(view := mapped.entries.get(name)) is ndarray:
+        if type(view := known.entries.get(name)) is ndarray:
             kind = type(args)
             if (
                 kind is int
@@ -74,8 +82,15 @@ def get_values(stock: Method, marks: bool = False) -> Method:
                     return value.copy() if type(value) is ndarray else value
                 except arrays.NUMPY_ERRORS:
                     pass
-        elif mapped is UNMAPPED:
+        elif type(view) is ContiguousArray and (value := view.read(args)) is not None:
+            if marks:
+                self._read_with = ()
+            return value
+        elif known is LEFT_TO_H5PY:
             return stock(self, args)
+        elif (view is FOREIGN or (view is None and file.entry(name) is FOREIGN)) and file.shards:
+            value = file.shards.read(file, name, args)
+            return stock(self, args) if value is None else value
         if marks:
             self._read_with = ()
         return arrays.read(file, name, args)
@@ -188,7 +203,7 @@ def _describing(describe: Method, stock: Method) -> Method:
 
 DATASET_FACTS = {
     "shape": partial(_describing, lambda entry: entry.shape),
-    "dtype": partial(_describing, lambda entry: arrays.own_dtype(entry.dtype)),
+    "dtype": partial(_describing, lambda entry: as_h5py_names_it(entry.dtype)),
     "ndim": partial(_describing, lambda entry: len(entry.shape)),
     "size": partial(_describing, lambda entry: prod(entry.shape)),
     "chunks": partial(_describing, lambda entry: getattr(entry, "chunks", None)),
@@ -200,11 +215,33 @@ def as_array(stock: Method) -> Method:
         entry = _entry(self)
         plain = type(entry) is not str and getattr(entry, "plain", True)
         may_copy = not args and kwargs.get("copy") is not False
-        if plain and may_copy and (dtype is None or np.dtype(dtype) == entry.dtype):
-            return np.asarray(arrays.read(self._stored[0], self._stored[1], ...))
+        if plain and may_copy:
+            wanted = as_h5py_names_it(entry.dtype) if dtype is None else np.dtype(dtype)
+            if wanted == entry.dtype or _converts_alike(entry.dtype, wanted):
+                values = np.asarray(arrays.read(self._stored[0], self._stored[1], ...))
+                if wanted == entry.dtype:
+                    return values.view(wanted) if wanted.kind == "f" else values
+                if (converted := _converted(values, wanted)) is not None:
+                    return converted
         return stock(self, dtype, *args, **kwargs)
 
     return __array__
+
+
+def _converts_alike(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+    """Whether numpy converts as HDF5 does, which clips where numpy wraps round."""
+    if not all(t.kind in "iuf" and t.isnative and not t.metadata for t in (stored, wanted)):
+        return False
+    return wanted.char in "fd" or (wanted.kind != "f" and np.can_cast(stored, wanted))
+
+
+def _converted(values: ndarray, wanted: np.dtype[Any]) -> ndarray | None:
+    """``None`` if a float is at the end of the narrower type's range, where the two round apart."""
+    if values.dtype.kind != "f" or values.itemsize <= wanted.itemsize:
+        return values.astype(wanted)
+    with np.errstate(all="ignore"):
+        converted = values.astype(wanted)
+    return None if (abs(converted) == np.finfo(wanted).max).any() else converted
 
 
 def refresh(stock: Method) -> Method:

@@ -5,7 +5,7 @@ import io
 import os
 import weakref
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,17 @@ from h5py import h5f, h5i, h5o
 from tango_safeloader._hdf5 import catalog
 from tango_safeloader._hdf5.external_files import path_of_file
 from tango_safeloader._hdf5.hdf5_file import FOREIGN, HDF5File, opening_key
-from tango_safeloader._hdf5.io import mapped_file, open_files
-from tango_safeloader._hdf5.io.mapped_file import UNMAPPED, locks_files
+from tango_safeloader._hdf5.io import file_version, open_files
+from tango_safeloader._hdf5.io.byte_source import SourceFile
+from tango_safeloader._hdf5.io.file_bytes import Descriptor, FileBytes
+from tango_safeloader._hdf5.io.file_version import LEFT_TO_H5PY, FileVersion, locks_files
 from tango_safeloader._hdf5.patch.methods import StoredObject
-from tango_safeloader._hdf5.through_h5py import FILE_HOLDERS
+from tango_safeloader._hdf5.patch.shards import Shards
+from tango_safeloader._hdf5.through_h5py import FILE_HOLDERS, close_at_exit
 from tango_safeloader._util.file_errors import HandleError
 
 _FSSPEC_LOCAL_FILE = "fsspec.implementations.local", "LocalFileOpener"
 _NAME_TYPES = frozenset([type(Path()), np.str_])
-_FEW_CALLS = 64
 _CHUNK_CACHE_OPTIONS = frozenset(["rdcc_nbytes", "rdcc_nslots", "rdcc_w0"])
 _OPENS_PLAINLY = opening_key({})
 _WRITES = h5f.ACC_RDWR | h5f.ACC_SWMR_WRITE
@@ -41,7 +43,8 @@ class UserFile(HDF5File):
     options: dict[str, Any]
     _real: h5py.File | None = None
     _handed_out = False
-    _calls_to_hdf5 = 0
+    _descriptor: Descriptor | None = None
+    """By which it stays the file that was opened, until HDF5 holds that for good."""
 
     @staticmethod
     def reading(name: Any) -> h5py.File:
@@ -49,6 +52,11 @@ class UserFile(HDF5File):
         real = object.__new__(h5py.File)
         UserFile.stock_init(real, name, "r")
         return real
+
+    @cached_property
+    def shards(self) -> Shards | None:  # type: ignore[override]
+        is_by_path = self.over is None and self.options.keys() <= {"swmr", "libver"}
+        return Shards(partial(open_later, options=self.options)) if is_by_path else None
 
     def identifier(self) -> h5f.FileID:
         """For the user's objects. The file then stays open until it is closed, as in h5py."""
@@ -69,28 +77,26 @@ class UserFile(HDF5File):
             super().release()
             if not self._handed_out:
                 self._drop()
+            elif self._real is not None and self._real and self._real.driver == "sec2":
+                self._descriptor = None
 
     def close(self) -> None:
-        mapped, self.mapped, self.closed = self.mapped, UNMAPPED, True
+        known, self.known, self.closed = self.known, LEFT_TO_H5PY, True
         if self._kept:
             self.drop_datasets()
         if (real := self._real) is not None:
-            self._real = self._fresh = None
-            mapped.was_closed_in_hdf5 = True
+            self._real = None
             real.close()
-        self._table_entry = None
-        if mapped.version:
-            mapped.leave(self.token)
+        self._table_entry = self._descriptor = self.shards = None
+        if known.number:
+            known.leave(self.token)
 
     def _open(self) -> h5py.File:
         if (real := self._real) is None:
-            name, mapped = self.name, self.mapped
-            path = mapped.path_now(self.path) if mapped.version else self.path
-            if self.by_path and _absolute(name) != path:  # As after a change of directory.
-                name = path
             real = object.__new__(h5py.File)
             try:
-                UserFile.stock_init(real, name, "r", **self.options)
+                name, options = self._way_in()
+                UserFile.stock_init(real, name, "r", **options)
             except OSError as error:
                 if error.errno == errno.EMFILE:
                     raise
@@ -98,27 +104,43 @@ class UserFile(HDF5File):
                     f"{self.path} was changed or removed while it was open, "
                     f"and cannot be read as it is now: {error}"
                 ) from None
-            if mapped.version and self.by_path:
-                mapped.require_at(path)
             self._count_as_open()
             self._real = real
         return real
 
-    @property
-    def prefers_own_opening(self) -> bool:  # type: ignore[override]
-        return not _CHUNK_CACHE_OPTIONS.isdisjoint(self.options)
+    def _way_in(self) -> tuple[Any, dict[str, Any]]:
+        """A name and options by which h5py gets the file that was opened, wherever that is now."""
+        if self.over is not None or (held := self._descriptor) is None:
+            return self.name, self.options
+        status = os.fstat(held.number)
+        moved_to = os.path.realpath(f"/proc/self/fd/{held.number}")
+        for name in (self.name, self.path, moved_to):
+            with suppress(OSError):
+                if os.path.samestat(os.stat(name), status):
+                    return name, self.options
+        close_at_exit()
+        caches = {key: self.options[key] for key in self.options.keys() & _CHUNK_CACHE_OPTIONS}
+        return SourceFile(FileBytes(self.path, held, status)), caches
 
-    def _count_call(self) -> bool:
-        self._calls_to_hdf5 += 1
-        if self._calls_to_hdf5 > _FEW_CALLS or self.prefers_own_opening:
-            return False
-        return self.mapped.was_closed_in_hdf5 and mapped_file.keep_when_closed
+    def _find(self) -> FileVersion:
+        if self._descriptor is None:
+            assert self._real is not None
+            handle = self._real.id.get_vfd_handle()
+            through_hdf5 = f"/proc/self/fd/{handle}"
+            found = file_version.find(self.path, wait=True)
+            if not found.is_at(handle) and os.path.exists(through_hdf5):
+                found = file_version.find(self.path, True, Descriptor(through_hdf5))
+            return found if found.is_at(handle) else LEFT_TO_H5PY
+        found = file_version.find(self.path, True, self._descriptor)
+        self._descriptor = found.descriptor or self._descriptor
+        return found
 
     def _is_open(self) -> bool:
         return self._real is not None
 
     def _drop(self) -> None:
-        self._real = None
+        if self._descriptor is not None:
+            self._real = None
 
     def _admit(self) -> bool:
         return self.opens_with(self.options)
@@ -132,14 +154,6 @@ class InheritedFile(UserFile):
     def __init__(self, real: h5py.File) -> None:
         super().__init__(path_of_file(real))
         self._real, self.options = real, {}
-
-    def _drop(self) -> None:
-        pass
-
-    def _find(self) -> mapped_file.MappedFile:
-        assert self._real is not None
-        mapped = super()._find()
-        return mapped if mapped.is_at(self._real.id.get_vfd_handle()) else UNMAPPED
 
     def _admit(self) -> bool:
         return True
@@ -164,20 +178,21 @@ def open_later(name: Any, options: dict[str, Any]) -> UserFile | None:
         if type(text) is not str:
             return None
     path = text if not text or text[0] == "/" else _absolute(text)
-    if (mapped := mapped_file.find(path, False)) is UNMAPPED:
+    if (known := file_version.find(path, False)) is LEFT_TO_H5PY:
         return None
-    file = UserFile(path, mapped)
-    file.name, file.options = name, options
-    if "locking" in options:
-        file.locks = locks_files(options["locking"])
+    file = UserFile(path, known)
+    file.name, file.options, file._descriptor = name, options, known.descriptor
+    if options:
+        file.locks = locks_files(options.get("locking"))
+        file.has_chunk_cache = not _CHUNK_CACHE_OPTIONS.isdisjoint(options)
     if raw is not None:
-        file.by_path = file.locks = False
+        file.over, file.locks = raw, False
     if (
-        mapped.enter(file.token, locks := file.locks)
+        known.enter(file.token, locks := file.locks)
         and (locks or not UserFile.may_have_writers)  # No lock would tell of such a writer.
-        and (raw is None or mapped.is_at(raw.fileno()))
+        and (raw is None or known.is_at(raw.fileno()))
     ):
-        if (opening_key(options) if options else _OPENS_PLAINLY) in mapped.answers:
+        if (opening_key(options) if options else _OPENS_PLAINLY) in known.answers:
             return file
         with suppress(Exception):
             if file.opens_with(options):

@@ -1,6 +1,7 @@
 """One pass over a map-style dataset."""
 
 import copy
+import itertools
 import logging
 import sys
 import warnings
@@ -48,6 +49,7 @@ class IndexedEpoch(Epoch):
         self._drawn, self._exhausted, self._sampler_state = 0, False, None
 
     def start(self) -> None:
+        self._peeked: list[tuple[int, Any]] = []
         if self._order.stateful is not None:
             self._numbered = self._from_stateful(self._order.batches(0))
         else:
@@ -64,7 +66,9 @@ class IndexedEpoch(Epoch):
         return self._last[0] if self._last else -1
 
     def next_task(self, reader: int) -> Task | None:
-        position, indices = next(self._numbered, (None, self._spare))
+        position, indices = (
+            self._peeked.pop() if self._peeked else next(self._numbered, (None, self._spare))
+        )
         if position is not None:
             key = None if self.key is None else derive(self.key, position)
         elif self.owed and indices is not None and not self._unfinished:
@@ -73,6 +77,12 @@ class IndexedEpoch(Epoch):
             return None
         self._unfinished += 1
         return Task(position, key, indices)
+
+    def next_indices(self) -> list[Any]:
+        """Those of the next task, unless asking the sampler early could change anything."""
+        if self._order.is_ours and self._batched and not self._peeked:
+            self._peeked += itertools.islice(self._numbered, 1)
+        return [indices for _, indices in self._peeked]
 
     def accept(self, reader: int, task: Task, result: Any) -> Any:
         kept = task.indices if self._batched else [task.indices]

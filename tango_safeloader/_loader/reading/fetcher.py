@@ -9,6 +9,7 @@ from tango_safeloader._loader.collate import reads_columns
 from tango_safeloader._loader.columnar import SUBSETS, ColumnarView
 from tango_safeloader._loader.reading.comparison import summarize
 from tango_safeloader._loader.reading.failures import Failure, failing_alone, unlike_the_rest
+from tango_safeloader._loader.reading.look_ahead import LookAhead
 from tango_safeloader._loader.reading.ownership import owned
 from tango_safeloader._loader.reading.task import Outcome, Reading, Task
 from tango_safeloader._loader.seeds.seeding import Streams, derive
@@ -31,7 +32,9 @@ class Fetcher:
         source: ColumnarView | None,
         streams: Streams | None,
         skips: bool,
+        loader_key: int = 1,
     ) -> None:
+        self.ahead = LookAhead(dataset, loader_key)
         self.dataset, self.collate_fn, self.streams = dataset, collate_fn, streams
         self.batched, self._skips = batched, skips
         self._source = source if batched and reads_columns(collate_fn) else None
@@ -40,6 +43,7 @@ class Fetcher:
 
     def fetch(self, task: Task) -> Any:
         """In the main process, whose generators must stay as they are."""
+        self.ahead.begin_batch(task.indices if self.batched else [task.indices])
         if self._source and not self._source_draws and (batch := self._read_columns(task.indices)):
             return batch
         if self.streams is None:
@@ -106,9 +110,12 @@ class Fetcher:
         dataset = self.dataset
         if not self._has_getitems:
             items: list[Any] = []
+            notes, recalled = self.ahead.pending
             try:
                 for index in indices:
                     items.append(dataset[index])
+                    if notes or recalled:
+                        self.ahead.learn(indices, len(items) - 1)
             except Exception as error:
                 return Outcome(fatal=self._blame_sample(error, index))
             return items

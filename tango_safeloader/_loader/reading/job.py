@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
+from tango_safeloader._hdf5.io import pace
 from tango_safeloader._loader import datapipes
 from tango_safeloader._loader.collate import reads_columns
 from tango_safeloader._loader.columnar import columnar_source
@@ -52,6 +53,7 @@ class LoaderProgram:
     skips: bool
     verifies: bool
     keeps_bookmarks: bool
+    loader_key: int
     contents: Contents | None
     """What the parent has found in the dataset, which only a fork can use."""
 
@@ -98,10 +100,15 @@ class LoaderService:
         except Exception as error:
             self._failure = self._packed(Failure(f"{doing} failed.", [], error))
 
-    def answer(self, message: tuple[Any, ...]) -> Any:
+    def answer(self, message: tuple[Any, ...], coming: Callable[[], list[Any]]) -> Any:
         if self._failure:
             return Outcome(fatal=self._failure)
         task = Task(*message)
+        if self._fetcher is not None:
+            tasks = [task, *(Task(*each) for each in (coming() if pace.slow else ()))]
+            batches = [each.indices if self._program.batched else [each.indices] for each in tasks]
+            self._fetcher.ahead.coming = batches[1:]
+            self._fetcher.ahead.begin_batch(batches[0])
         if self._fetcher is None:
             result = self._read_stream(task)
         elif self._verifies_next:
@@ -147,7 +154,9 @@ class LoaderService:
         streams = None
         if program.seeds_batches:
             streams = Streams.for_batches(*self._generators()).keep_for_good()
-        return Fetcher(dataset, collate_fn, program.batched, source, streams, program.skips)
+        return Fetcher(
+            dataset, collate_fn, program.batched, source, streams, program.skips, program.loader_key
+        )
 
     def _generators(self) -> tuple[Contents, dict[str, str]]:
         """What holds the stored generators, and their names."""

@@ -1,5 +1,6 @@
 """Beginning each pass over a loader, and what is remembered from one pass to the next."""
 
+import secrets
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ from torch.utils.data import RandomSampler
 
 from tango_safeloader._handles.kinds import hdf5_files
 from tango_safeloader._hdf5 import worker_setup
+from tango_safeloader._hdf5.io import pace
 from tango_safeloader._loader import datapipes, step_defaults
 from tango_safeloader._loader.columnar import columnar_source
 from tango_safeloader._loader.contents import Contents, search
@@ -19,6 +21,7 @@ from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.reading.diagnosis import Diagnosis
 from tango_safeloader._loader.reading.fetcher import Fetcher
 from tango_safeloader._loader.reading.job import LoaderProgram, Opening
+from tango_safeloader._loader.reading.task import Task
 from tango_safeloader._loader.running.batches import Batches
 from tango_safeloader._loader.running.supply import FromWorkers, IdleWorkers, InProcess
 from tango_safeloader._loader.samplers.ordered import Shard, row_sampler
@@ -45,6 +48,7 @@ class Passes:
         self.waited_seconds = 0.0
         self.idle = IdleWorkers()
         self._base_seed = 0
+        self._key = secrets.randbits(63) | 1  # Under which one epoch notes its reads for the next.
         self._warned: set[str] = set()
         # Kept because it holds the caches that serve one epoch's workers after another's.
         self._set_up_storage: Callable[[], None] | None = None
@@ -108,8 +112,20 @@ class Passes:
             contents = search(plan.holders)
             streams = Streams.for_batches(contents, self.twins.update(contents.generators))
         source, skips = columnar_source(plan.dataset), plan.skip_errors > 0
-        fetcher = Fetcher(plan.dataset, plan.collate_fn, plan.batched, source, streams, skips)
-        return InProcess(epoch, fetcher.fetch)
+        fetcher = Fetcher(
+            plan.dataset, plan.collate_fn, plan.batched, source, streams, skips, self._key
+        )
+        assert isinstance(epoch, IndexedEpoch)
+
+        def fetch(task: Task) -> Any:
+            fetcher.ahead.coming = epoch.next_indices() if pace.slow else ()
+            waited = pace.Pace.waited_seconds
+            result = fetcher.fetch(task)
+            if waited != pace.Pace.waited_seconds:
+                step_defaults.note_work(0, pace.Pace.waited_seconds - waited)
+            return result
+
+        return InProcess(epoch, fetch)
 
     def _from_workers(
         self, epoch: Epoch, pool: WorkerPool | None, datapipe_seed: int | None, persists: bool
@@ -153,6 +169,7 @@ class Passes:
             skips=bool(plan.skip_errors),
             verifies=plan.verify,
             keeps_bookmarks=not plan.is_plain,
+            loader_key=self._key,
             contents=contents,
         )
         job = Job(program, {**plan.holders, "worker_init_fn": plan.worker_init_fn})

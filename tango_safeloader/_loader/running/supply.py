@@ -148,7 +148,7 @@ class FromWorkers:
         if worker_id is None:
             return None
         result = self._pool.take(worker_id)
-        step_defaults.note_work(self._pool.work_since_asked(worker_id))
+        step_defaults.note_work(*self._pool.work_since_asked(worker_id))
         place = 0 if self._in_order else [each for each, _ in self._waiting].index(worker_id)
         task = self._waiting[place][1]
         del self._waiting[place]

@@ -12,14 +12,18 @@ from typing import Any
 import xxhash
 from tango.common.tqdm import Tqdm
 
+from tango_safeloader._hdf5.io.remote import urls
+from tango_safeloader._hdf5.io.remote.credentials import is_url
+
 _BLOCK = 1 << 22
 _TICK_NS = 2 * 10**7  # The longest step of a file's times, unless they are whole seconds.
 
 
 def content_digests(paths: list[str]) -> list[str]:
     """Each file is read only if it may have changed since its digest was remembered."""
-    stats = {path: os.stat(path) for path in paths}
-    digests = {path: _recall(path, stat) for path, stat in stats.items()}
+    stats = {path: os.stat(path) for path in paths if not is_url(path)}
+    digests = {path: stat_digest(path) for path in paths if is_url(path)}
+    digests |= {path: _recall(path, stat) for path, stat in stats.items()}
     if unread := [path for path, digest in digests.items() if not digest]:
         if not all(_settled(stats[path], time.time_ns()) for path in unread):
             time.sleep(_TICK_NS / 1e9)  # So that a file which was just written is hashed only once.
@@ -38,6 +42,9 @@ def content_digests(paths: list[str]) -> list[str]:
 
 
 def stat_digest(path: str) -> str:
+    if is_url(path):  # Without its host, so that a mirror gives the same id.
+        found = urls.describe(path)
+        return f"{path.split('/', 3)[-1]} {found.size} {found.tag}"
     stat = os.stat(path)
     return f"{path} {stat.st_size} {stat.st_mtime_ns}"
 

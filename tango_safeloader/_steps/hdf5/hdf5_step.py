@@ -13,14 +13,15 @@ from tango.workspaces import LocalWorkspace
 from tango_safeloader._dataset.choosing.text_files import full_path
 from tango_safeloader._dataset.dataset import dataset_of
 from tango_safeloader._dataset.dataset_spec import log_unused_rows
-from tango_safeloader._dataset.files.paths import expand_paths, file_proxies
+from tango_safeloader._dataset.files.paths import expand_paths, file_proxies, list_files
 from tango_safeloader._dataset.files.sources import parse_cache_bytes
 from tango_safeloader._dataset.showing import metadata_of
 from tango_safeloader._dataset.splitting import time_order
 from tango_safeloader._dataset.splitting.split_specs import path_of_split
 from tango_safeloader._dataset.splitting.splits import keys_to_measure, measure, with_figures
 from tango_safeloader._handles.recipe import Recipe
-from tango_safeloader._steps.arguments import is_pending, steps_in
+from tango_safeloader._hdf5.io.remote.credentials import is_url, scrubbed
+from tango_safeloader._steps.arguments import is_pending, leaves, steps_in
 from tango_safeloader._steps.base import CheckedStep, with_defaults
 from tango_safeloader._steps.hdf5 import relocation, transform_keys
 from tango_safeloader._steps.hdf5.digests import content_digests, remembered, stat_digest
@@ -74,6 +75,7 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
         folds: Raw[int | str | None] = None,
         fold: Raw[int | str | None] = None,
         allow_overlap: Raw[bool | str] = False,
+        storage_options: Raw[Mapping[str, Any] | None] = None,
     ) -> DatasetDict[Any]:
         given = dict(locals())
         first, self._has_run = not self._has_run, True  # It runs again for each step downstream.
@@ -176,7 +178,9 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
 
 def _data_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that say which samples there are. No transform is among them, not even a split's."""
-    keys = {key: given[key] for key in (*_FIRST_KEYS, *_LATER_KEYS, "allow_overlap")}
+    keys = {
+        key: given[key] for key in (*_FIRST_KEYS, *_LATER_KEYS, "allow_overlap", "storage_options")
+    }
     if isinstance(splits := keys["splits"], Mapping):
         keys["splits"] = {
             name: {**split, "transform": None} if name in transform_keys.own(given) else split
@@ -195,6 +199,8 @@ def _identity_by_keys(given: Mapping[str, Any], by_content: bool) -> dict[str, A
         given, lambda path: path if is_pending(path) else digests([full_path(path)])
     )
     identity = {key: keys[key] for key in _FIRST_KEYS}
+    if any(is_url(leaf) for _, leaf in leaves({"": keys["splits"]})):
+        identity["splits"] = scrubbed(keys["splits"])
     identity |= {key: keys[key] for key, at in _LATER_KEYS.items() if keys[key] is not at}
     if identity.get("concatenate") is False:  # It cuts each file, as was done before it existed.
         del identity["concatenate"]
@@ -211,7 +217,10 @@ def _hdf5_files(given: Mapping[str, Any]) -> list[str]:
     splits = given["splits"] if isinstance(given["splits"], Mapping) else {}
     paths = [given["path"], *(path_of_split(given["path"], each) for each in splits.values())]
     known = {id(path): path for path in paths if path is not None and not is_pending(path)}
-    return [file for path in known.values() for file in expand_paths(path)]
+    options = None if is_pending(given["storage_options"]) else given["storage_options"]
+    return [
+        file for path in known.values() for file in expand_paths(list_files(path, False, options))
+    ]
 
 
 def _named_files(given: Mapping[str, Any]) -> list[str]:

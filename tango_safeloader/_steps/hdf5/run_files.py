@@ -12,9 +12,11 @@ from typing import Any
 from tango.executors import MulticoreExecutor
 
 from tango_safeloader._dataset.files.sources import Surveys
+from tango_safeloader._hdf5.io.remote.credentials import is_url
 from tango_safeloader._steps.hdf5.digests import content_digests, stat_digest
 from tango_safeloader._steps.hdf5.hdf5_plan import HDF5Plan, Reading
 from tango_safeloader._util.errors import InputError, printable
+from tango_safeloader._util.machine import STEPS_AT_ONCE
 from tango_safeloader._util.patch import Patch
 
 NO_RESULTS = repr([])
@@ -58,7 +60,7 @@ class Pinned:
 
     def require_unchanged(self) -> None:
         for file, stat in self.stats.items():
-            if os.path.exists(file) and (
+            if (is_url(file) or os.path.exists(file)) and (
                 content_digests([file]) == [self.contents[file]]
                 if self.contents
                 else stat_digest(file) == stat
@@ -87,12 +89,17 @@ class RunFiles:
 
 
 def _with_records(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Tango reads the config again in each step's process, and tells it the ids from before."""
+    """Tango reads the config again in each step's process, and tells it the ids from before.
+
+    The processes are also told how many of them share the memory.
+    """
 
     @functools.wraps(stock)
     def execute(executor: Any, step_graph: Any, *args: Any, **kwargs: Any) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             os.environ[_RECORDS] = folder
+            at_once = executor.parallelism if (executor.parallelism or 0) > 0 else os.cpu_count()
+            os.environ[STEPS_AT_ONCE] = str(min(at_once or 1, len(step_graph)))
             try:
                 for step in step_graph.values():
                     if isinstance(files := getattr(step, "_files", None), RunFiles):
@@ -101,7 +108,7 @@ def _with_records(stock: Callable[..., Any]) -> Callable[..., Any]:
                             pinned.agree_with_other_processes(step_id)
                 return stock(executor, step_graph, *args, **kwargs)
             finally:
-                del os.environ[_RECORDS]
+                del os.environ[_RECORDS], os.environ[STEPS_AT_ONCE]
 
     return execute
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 import wrapt
 
+from tango_safeloader._hdf5.io.remote import credentials
 from tango_safeloader._pickling.libraries import ALWAYS_LIBRARIES, is_library_folder, namespace
 from tango_safeloader._util.patch import Patch
 
@@ -205,6 +206,7 @@ _LIBRARIES = (
     _functions("numpy", "geterr", "seterr", keywords=True),
     _fields("h5py", lambda m: m.get_config(), "bool_names", "complex_names", "track_order"),
     Setting("h5py", _plugin_folders, _add_plugin_folders),
+    Setting(credentials.__name__, lambda m: dict(m.table), lambda m, table: m.table.update(table)),
     _functions("cv2", "getNumThreads", "setNumThreads"),
     _functions("sklearn", "get_config", "set_config", keywords=True),
     _functions("torchvision", "get_image_backend", "set_image_backend"),

@@ -1,0 +1,174 @@
+"""Where a file's bytes come from. Whichever source it is, it gives the same bytes."""
+
+import bisect
+import io
+import mmap
+import threading
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from operator import attrgetter
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from tango_safeloader._hdf5.io import arenas, requests
+from tango_safeloader._hdf5.io.pace import Pace
+from tango_safeloader._hdf5.io.requests import Request
+from tango_safeloader._hdf5.rows import gather
+from tango_safeloader._util.machine import available_memory
+
+Range = tuple[int, int]
+"""An offset and a size."""
+
+PAGE = 4096
+"""Storage is read in pieces of this size or more, so a smaller gap costs nothing to read too."""
+_MAX_JOINED = 1 << 20
+_SURELY_FITS = 256 << 20
+_START = attrgetter("start")
+
+
+class ByteSource:
+    """A subclass says how to fetch bytes. This class reads ahead, and times the rest."""
+
+    memory: Any = None
+    """A map of the whole file, if that is the best way to read it."""
+
+    def __init__(self, path: str, size: int, pace: Pace) -> None:
+        self.path, self.size, self.pace = path, size, pace
+        self._requests: list[Request] = []
+        self._lock = threading.Lock()
+        self._map: mmap.mmap | None = None
+
+    def fetch_into(self, offset: int, out: memoryview) -> None:
+        """Fill ``out``, or raise an ``OSError`` that names the file. Any thread may call it."""
+        raise NotImplementedError
+
+    def map_for(self, offset: int, size: int) -> Any:
+        """A map of the whole file, if these bytes are best read through one by now."""
+        return self.memory
+
+    def read_into(self, offset: int, out: Any) -> None:
+        """``out`` is a view of single bytes."""
+        if not (self._requests and self._from_request(offset, out)):
+            started = perf_counter()
+            self.fetch_into(offset, out)
+            self.pace.note(perf_counter() - started, len(out))
+
+    def read(self, offset: int, size: int) -> Any:
+        if self.memory is not None:
+            return memoryview(self.memory)[offset : offset + size]
+        self.read_into(offset, out := memoryview(bytearray(size)))
+        return out
+
+    def gather(self, offsets: np.ndarray, out: np.ndarray) -> None:
+        """Fill each row of ``out``, an array of bytes, from its offset."""
+        size = out.shape[1]
+        if self.memory is not None:
+            return gather(self.memory, offsets, out)
+        firsts = np.flatnonzero(np.diff(offsets, prepend=-2 * size) != size)  # Of runs of rows.
+        sizes = np.diff(firsts, append=len(offsets)) * size
+        ranges = list(zip(offsets[firsts].tolist(), sizes.tolist(), strict=True))
+        target, at, asked = out.data.cast("B"), 0, 0
+        for number, (offset, length) in enumerate(ranges):
+            if self.pace.is_slow and number >= asked:
+                asked = number + max(1, self.expect(ranges[number : number + 1024]))
+            self.read_into(offset, target[at : (at := at + length)])
+
+    def expect(self, ranges: Iterable[Range]) -> int:
+        """Begin to read what will soon be wanted. Gives how many ranges there was room for."""
+        if self.memory is not None or not self.pace.still_slow():
+            return 0
+        with self._lock:
+            self._requests = [each for each in self._requests if each.wanted > 0]
+            ranges = list(ranges)
+            new = sorted({each for each in ranges if not self._covering(*each)})
+            for done, request in enumerate(_joined(new)):
+                if not requests.submit(request, self.fetch_into):
+                    return done
+                bisect.insort(self._requests, request, key=_START)
+        return len(ranges)
+
+    def _covering(self, offset: int, size: int) -> Request | None:
+        known = self._requests
+        place = bisect.bisect_right(known, offset, key=_START)
+        for request in reversed(known[max(0, place - 4) : place]):  # Requests may overlap.
+            if request.start <= offset and offset + size <= request.end and request.wanted > 0:
+                return request
+        return None
+
+    def _from_request(self, offset: int, out: Any) -> bool:
+        if (request := self._covering(offset, len(out))) is None:
+            if all(each.wanted <= 0 for each in self._requests[:8]):
+                with self._lock:
+                    self._requests = [each for each in self._requests if each.wanted > 0]
+            return False
+        started = perf_counter()
+        data = request.result()
+        Pace.waited_seconds += perf_counter() - started
+        request.wanted -= len(out)
+        if request.wanted <= 0 or not isinstance(data, bytearray):
+            request.forget()
+        if isinstance(data, Exception):
+            raise data
+        if data is not None:
+            out[:] = memoryview(data)[offset - request.start :][: len(out)]
+        return data is not None
+
+    def _mapped(self, descriptor: int) -> mmap.mmap | None:
+        """``None`` if the maps of this process would outgrow its memory or its ``ulimit -v``."""
+        if self._map is None:
+            total = self.size + sum(_maps.values())
+            fits = total <= _SURELY_FITS or total <= available_memory()
+            with suppress(OSError, ValueError):  # Some file systems cannot map.
+                if fits and total == arenas.mappable(total):
+                    self._map = mmap.mmap(descriptor, self.size, access=mmap.ACCESS_READ)
+                    _maps[self._map] = self.size
+        return self._map
+
+
+class SourceFile(io.RawIOBase):
+    """A source as a file object, through which HDF5 reads it."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self._source, self._position = source, 0
+
+    def __repr__(self) -> str:
+        return self._source.path  # h5py gives this as the file's name.
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = (
+            offset + (0, self._position, self._source.size)[whence] if whence else offset
+        )
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        out, source = memoryview(buffer).cast("B"), self._source
+        if (count := source.size - self._position) < len(out):  # HDF5 expects zeros past the end.
+            out[max(0, count) :] = bytes(len(out) - max(0, count))
+            out = out[: max(0, count)]
+        if source.memory is None:
+            source.read_into(self._position, out)
+        else:
+            source.fetch_into(self._position, out)
+        self._position += len(out)
+        return len(out)
+
+
+def _joined(ranges: list[Range]) -> list[Request]:
+    """Neighbours among sorted ranges become one request."""
+    joined: list[Request] = []
+    for offset, size in ranges:
+        last = joined[-1] if joined else None
+        if last and offset - last.end < PAGE and offset + size - last.start <= _MAX_JOINED:
+            last.end, last.wanted = max(last.end, offset + size), last.wanted + size
+        else:
+            joined.append(Request(offset, size, size))
+    return joined
+
+
+_maps: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()

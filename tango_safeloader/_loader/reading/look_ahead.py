@@ -1,0 +1,58 @@
+"""Telling the storage which samples are coming."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tango_safeloader._hdf5 import forecast
+from tango_safeloader._hdf5.io import pace
+from tango_safeloader._loader.columnar import SUBSETS, ColumnarView, columnar_source
+from tango_safeloader._loader.wrappers import innermost
+
+
+class LookAhead:
+    """It does nothing until some storage has proved slow. ``key`` is the loader's, in any epoch."""
+
+    def __init__(self, dataset: Any, key: int) -> None:
+        self._dataset, self._forecast = dataset, forecast.Forecast(key)
+        self.pending = forecast.notes, self._forecast.recalled
+        """While both are empty, an item has nothing to ``learn`` from."""
+        self.coming: Sequence[Sequence[Any]] = ()
+        """The indices of the batches after the present one."""
+
+    def begin_batch(self, indices: Sequence[Any]) -> None:
+        forecast.notes.clear()
+        self._forecast.recalled.clear()
+        if pace.slow:
+            self._expect(indices)
+
+    def learn(self, indices: Sequence[Any], place: int) -> None:
+        """From what the item at that place in the batch has read."""
+        with suppress(Exception):  # A hint must not fail a sample.
+            numbers = self._numbers([indices[place]])
+            if numbers and self._forecast.learn(numbers[0]):
+                self._expect(indices[place + 1 :])
+        forecast.notes.clear()
+
+    @cached_property
+    def _columnar(self) -> ColumnarView | None:
+        return columnar_source(self._dataset)
+
+    def _expect(self, indices: Sequence[Any]) -> None:
+        for batch in (indices, *self.coming):
+            with suppress(Exception):  # The read itself will meet the error, and name its sample.
+                if view := self._columnar:
+                    rows = np.asarray(batch, np.int64)
+                    view.dataset._expect(rows if view.rows is None else view.rows[rows])
+                else:
+                    self._forecast.expect(self._numbers(batch))
+
+    def _numbers(self, indices: Sequence[Any]) -> list[int]:
+        """The indices as a dataset inside a ``Subset`` gets them."""
+        inner = indices
+        if type(self._dataset) in SUBSETS:
+            inner = [innermost(self._dataset, index)[1] for index in indices]
+        return [int(index) for index in inner if isinstance(index, (int, np.integer))]
