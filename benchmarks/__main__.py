@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     batches,
+    cold_storage,
     jobs,
     layouts,
     like_fork,
@@ -16,6 +17,7 @@ from benchmarks import (
     reading,
     report,
     scaling,
+    shards,
     startup,
     steps,
     unchanged,
@@ -30,6 +32,7 @@ QUESTIONS = {
         "own-windows": unchanged.windows,
         "own-groups": unchanged.groups,
         "own-patches": unchanged.patches,
+        "less-usual": shards.less_usual,
         "unchanged": reading.unchanged,
     },
     "What does it gain where the gain is least?": {
@@ -38,6 +41,10 @@ QUESTIONS = {
         "own-larger-than-cache": unchanged.larger_than_cache,
         "own-many-files": unchanged_at_scale.files,
         "own-many-groups": unchanged_at_scale.groups,
+    },
+    "How fast is a first pass on a simulated mount or server?": {
+        "mount": cold_storage.on_a_mount,
+        "http": cold_storage.over_http,
     },
     "How much faster is a layout in a config than a class written for it?": {
         "windows": layouts.windows,

@@ -10,6 +10,10 @@ import psutil
 import pytest
 from harness import Project
 
+# Without keys and an endpoint, an AWS client would ask a metadata address and the real service.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
+os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

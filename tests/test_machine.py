@@ -91,6 +91,31 @@ def test_shared_memory_counts_once_under_cgroup_version_1(tmp_path, stat):
     assert available_memory(machine(tmp_path, files)) == 4000
 
 
+@pytest.mark.parametrize(
+    ("variables", "megabytes"),
+    [
+        ({"SLURM_MEM_PER_NODE": "900"}, 800),
+        ({"SLURM_MEM_PER_CPU": "100", "SLURM_CPUS_ON_NODE": "4"}, 300),
+        ({"SLURM_MEM_PER_NODE": "0"}, 2000),
+    ],
+)
+def test_memory_is_what_slurm_has_left_of_the_jobs(tmp_path, monkeypatch, variables, megabytes):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    files = {"proc/meminfo": "MemAvailable: 2048000 kB", "proc/self/status": "RssAnon: 102400 kB"}
+    assert available_memory(machine(tmp_path, files)) == megabytes << 20
+
+
+def test_steps_that_run_at_once_share_the_budget(project):
+    config = project.config(**{name: {"type": "budget", "name": name} for name in "abc"})
+    project.add("budget_step.py")
+    project.tango(
+        config, "-i", "budget_step", "-w", "space", "-j", "2", env={"SLURM_MEM_PER_NODE": "2048"}
+    )
+    budgets = [int(path.read_text()) >> 20 for path in project.folder.glob("*.budget")]
+    assert len(budgets) == 3 and all(128 < budget < 256 for budget in budgets)
+
+
 def srun(tasks, **more):
     return {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_CPUS_ON_NODE": 48, **more}
 

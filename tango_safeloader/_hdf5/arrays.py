@@ -113,7 +113,7 @@ def read(
     if isinstance(entry, ndarray):
         value = _read_mapped(entry, selection)
     elif type(entry) is ContiguousArray:
-        value = entry.read(selection)
+        value = entry.read(file, selection)
     elif type(entry) is ChunkedArray:
         value = entry.read(file, selection, file.cache() if cache is _OF_FILE else cache, room)
         if (entry.dtype.names or entry.dtype.metadata) and isinstance(value, (ndarray, np.void)):

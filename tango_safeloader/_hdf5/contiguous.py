@@ -1,6 +1,7 @@
 """Reading a contiguous dataset without a map."""
 
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,18 @@ class ContiguousArray:
         assert version.source is not None
         self.name, self.shape, self.dtype = name, layout.shape, layout.dtype
         self.layout, self.source = layout._replace(offset=offset), version.source
-        self.version_number, self._entries = version.number, version.entries
+        self.version_number, self._version = version.number, weakref.ref(version)
         self._offset, self._row_shape = offset, layout.shape[1:]
         self._length = layout.shape[0] if layout.shape else 0
         self._row_bytes = math.prod(self._row_shape) * self.dtype.itemsize
         self._is_simple = own_dtype(self.dtype) is self.dtype
         self._reads = 0
 
-    def read(self, selection: Any) -> Any:
+    def read(self, file: Any, selection: Any) -> Any:
         """What h5py gives, or ``None`` if h5py had better read it."""
         source = self.source
         if source.pace.is_slow:
-            forecast.notes.append((self, selection, None))
+            forecast.note(file, self, selection, None)
         self._reads += 1
         if self._reads >= _READS_PER_LOOK:
             self._look_for_map()
@@ -110,5 +111,6 @@ class ContiguousArray:
     def _look_for_map(self) -> None:
         """Once its bytes are in a cache, have the file look it up again, and so map it."""
         self._reads = 0
-        if self.source.map_for(self._offset, max(1, self._length) * self._row_bytes) is not None:
-            self._entries.pop(self.name, None)
+        is_mapped = self.source.map_for(self._offset, max(1, self._length) * self._row_bytes)
+        if is_mapped is not None and (version := self._version()):
+            version.entries.pop(self.name, None)

@@ -1,8 +1,11 @@
 """Telling what a dataset's own code will read from slow storage, so that it is read ahead.
 
 That code is run once, in order, on one thread. A forecast only starts reads, so a wrong one costs
-some bytes and changes no result. There are two kinds: the rows that an item reads often follow from
-its index, and otherwise an item mostly reads what it read in the epoch before.
+some bytes and changes no result. There are three kinds:
+
+- The rows that an item reads often follow from its index.
+- Otherwise, an item mostly reads what it read in the epoch before.
+- An item that reads some rows of one dataset often reads those of the same neighbours as the last.
 """
 
 from collections import Counter, deque
@@ -16,10 +19,23 @@ from tango_safeloader._hdf5.io.byte_source import Range
 
 _MAX_RULES = 512
 _MAX_REMEMBERED = 64  # Ranges for one item.
+_MAX_RECALLED = 1 << 16
 _MISSES_FORGIVEN = 4
 
 notes: deque[tuple[Any, Any, Any]] = deque(maxlen=64)
 """The array, the selection and the chunk cache of each recent read from slow storage."""
+_neighbours: list[str] = []
+"""The last parts of the names of what the latest items have read together, in their order."""
+
+
+def note(file: Any, array: Any, selection: Any, cache: Any) -> None:
+    """Call before a read from slow storage."""
+    group, _, leaf = array.name.rpartition("/")
+    if not notes and _neighbours[:1] == [leaf]:
+        for other in (array, *(file.entry(f"{group}/{each}") for each in _neighbours[1:])):
+            if hasattr(other, "ranges"):
+                other.source.expect(other.ranges(selection, cache))
+    notes.append((array, selection, cache))
 
 
 @dataclass
@@ -54,6 +70,7 @@ class Forecast:
         self.recalled: dict[int, Any] = {}
         """By their index, what the items that are coming read the last time."""
         self._repeats = self._misses = 0
+        self._together: list[str] = []
 
     def expect(self, indices: Sequence[int]) -> None:
         """Begin to read what these items will."""
@@ -66,6 +83,8 @@ class Forecast:
         if self._misses > _MISSES_FORGIVEN + self._repeats / 10:
             return
         by_version: dict[int, list[Range]] = {}
+        if len(self.recalled) > _MAX_RECALLED:  # Left by items that were never read.
+            self.recalled.clear()
         for index in indices:
             if index not in self.recalled and (
                 found := catalog.current().find(self._key, str(index))
@@ -89,6 +108,9 @@ class Forecast:
             was_foreseen &= bool(rule and rule.has_held)
             is_new |= bool(rule and rule.has_held and not held)
         recalled = self.recalled.pop(index, None)
+        together = _read_together(reads)
+        is_wanted = together == self._together and not (was_foreseen or recalled)
+        _neighbours[:], self._together = together if is_wanted else [], together
         if not was_foreseen or recalled:
             ranges = [(a.version_number, *r) for a, s, _ in reads for r in a.ranges(s, None)]
             if recalled:
@@ -123,3 +145,11 @@ class Forecast:
                 rule.shift = row - rule.scale * index
             rule.array, rule.last = array, (index, row)
         return rule
+
+
+def _read_together(reads: list[tuple[Any, Any, Any]]) -> list[str]:
+    """The last parts of the names, if all reads were of one selection in one group."""
+    names = [array.name.rpartition("/") for array, _, _ in reads]
+    is_alike = all(selections.is_basic(s) and s == reads[0][1] for _, s, _ in reads)
+    is_one_group = len({group for group, _, _ in names}) == 1
+    return [leaf for _, _, leaf in names] if is_alike and is_one_group and names[1:] else []

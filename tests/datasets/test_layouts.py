@@ -421,11 +421,10 @@ def test_names_cannot_drive_the_terminal(tmp_path, caplog):
         assert "\x1b]" not in text and r"\x1b]0;title" in text
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/a*.h5", "zip::file://folder/a.h5"])
 @pytest.mark.parametrize("kind", [str, PurePosixPath])
-def test_a_url_is_shown_as_written(url, kind):
-    with pytest.raises(FileNotFoundError, match=f"^{re.escape(url)} is a URL.*Download"):
-        HDF5Dataset(kind(url), "x")
+def test_a_url_is_shown_as_written(kind):
+    with pytest.raises(ValueError, match=r"^Cannot open nosuch://bucket/a\*\.h5: "):
+        HDF5Dataset(kind("nosuch://bucket/a*.h5"), "x")
 
 
 def test_pickles_name_the_package():

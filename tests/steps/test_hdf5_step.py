@@ -321,7 +321,7 @@ def test_the_id_follows_a_file_that_only_lists_the_groups(episodes, tmp_path, fi
     "keys, message",
     [
         ({"splits": {"a": "seen/demo_*"}}, "For groups of the step's path, write {groups: ...}"),
-        ({"splits": {"a": "s3://bucket/folder"}}, "s3://bucket/folder is a URL"),
+        ({"splits": {"a": "nosuch://bucket/folder"}}, "Cannot open nosuch://bucket/folder"),
         ({"splits": {"a": "two\nlines.h5"}}, "two\\nlines.h5"),
     ],
 )

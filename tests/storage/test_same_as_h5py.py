@@ -1,13 +1,18 @@
 """Seeded random datasets and selections give exactly what h5py gives, however they are reached."""
 
 import os
+import time
 from collections import Counter
+from contextlib import nullcontext
 
 import h5py
 import numpy as np
 import pytest
 
+from benchmarks.simulated.object_store import served
 from tango_safeloader import SafeDataLoader, lazy
+from tango_safeloader._dataset.files.paths import list_files
+from tango_safeloader._handles.kinds.hdf5_files import remote_file
 from tango_safeloader._handles.kinds.hdf5_proxies import stored_file
 from tango_safeloader._hdf5.arrays import Array
 from tango_safeloader._hdf5.chunks.cache import cache_for
@@ -20,15 +25,25 @@ NAMES = [str(number) for number in range(40)]
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
+@pytest.fixture(params=["map", "positioned reads"])
+def paths(request, written):
+    if request.param != "map":
+        request.getfixturevalue("as_on_a_mount")
+    for path in written:
+        os.utime(path)  # So that no version of it is open yet.
+    time.sleep(0.03)
+    return written
+
+
 @pytest.fixture(scope="module")
-def paths(tmp_path_factory):
+def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("random")
     return [write_file(folder / f"{seed}.h5", seed, len(NAMES)) for seed in SEEDS]
 
 
 @pytest.fixture(scope="module")
-def wanted(paths):
-    return [Observer(paths)[index] for index in range(len(Observer(paths)))]
+def wanted(written):
+    return [Observer(written)[index] for index in range(len(Observer(written)))]
 
 
 class Observer:
@@ -60,6 +75,13 @@ def test_through_proxies(paths, wanted):
     assert_all_equal([observer[index] for index in range(len(observer))], wanted)
 
 
+def test_through_urls(written, wanted):
+    with served(written[0].parent) as (url, _):
+        listed = list_files([f"{url}/{path.name}" for path in written])
+        observer = Observer(listed, lambda each: nullcontext(remote_file(str(each))))
+        assert_all_equal([observer[index] for index in range(len(observer))], wanted)
+
+
 def test_through_h5py_in_workers(paths, wanted):
     loader = SafeDataLoader(Observer(paths), batch_size=10, collate_fn=list, num_workers=2)
     for _ in range(2):  # The second epoch goes by the catalog and the cache.
@@ -84,7 +106,8 @@ def test_arrays_with_any_cache(paths, cache_bytes, monkeypatch):
                 if dataset.shape and dataset.size:
                     assert_rows_equal(array, dataset[()], rng)
                 ways.update(ways_taken(file.entry(array.name)))
-    assert set(ways) == {"ndarray", "Records", "ArrayLayout", "ChunkedArray", "listed", "filled"}
+    contiguous = {"ndarray", "Records"} if file.source().memory else {"ContiguousArray"}
+    assert set(ways) == {*contiguous, "ArrayLayout", "ChunkedArray", "listed", "filled"}
 
 
 def assert_rows_equal(array, whole, rng):

@@ -66,6 +66,7 @@ class TrackReader:
         self._sources, self._number, self._window, self._crop = sources, number, window, crop
         self.track = sources.tracks[number]
         self._layouts = [layouts[number] for layouts in sources.layouts]
+        self._row_bytes = np.array([layout.row_bytes for layout in self._layouts], np.int64)
         row_axis = () if window is None else (window,)
         uncropped = [(*row_axis, *layout.row_shape) for layout in self._layouts]
         self.shapes = [(*shape[: len(shape) - len(crop)], *crop) for shape in uncropped]
@@ -115,6 +116,13 @@ class TrackReader:
         """The bytes that ``read`` will ask for, as far as that is known."""
         if self.track.axis or self._encoded_key or (self._crop and batch.corners is None):
             return []
+        starts = self._sources.offsets[self._number][batch.sources]
+        if not self._crop and starts.all():  # They are contiguous.
+            row_bytes = self._row_bytes[self._sources.layout_of[batch.sources]]
+            starts += batch.rows * row_bytes
+            return list(
+                zip(starts.tolist(), (row_bytes * (self._window or 1)).tolist(), strict=True)
+            )
         found = []
         for source, part in batch.split(batch.sources):
             corners = part.corners.tolist() if self._crop else [()] * len(part.rows)  # type: ignore[union-attr]

@@ -20,7 +20,6 @@ from h5py import h5f, h5i, h5p
 from tango_safeloader._handles.proxy import proxy_for, recipe_of, unwrap
 from tango_safeloader._handles.recipe import Recipe, once_per_pickle
 from tango_safeloader._hdf5.chunks.filters import imported_plugins
-from tango_safeloader._hdf5.io.byte_source import SourceFile
 from tango_safeloader._hdf5.io.identity import Stamp, path_of
 from tango_safeloader._hdf5.io.remote import urls
 from tango_safeloader._hdf5.io.remote.credentials import is_url
@@ -159,7 +158,7 @@ def remote_file(url: str) -> Any:
 
 def _open_remote(url: str) -> h5py.File:
     try:
-        return open_file_object(SourceFile(RemoteBytes(urls.describe(url))), {})
+        return open_file_object(RemoteBytes(urls.describe(url)).as_file(), {})
     except OSError as error:
         if is_of_storage(error):
             raise

@@ -74,9 +74,10 @@ class ChunkedArray:
 
         ``out`` may be filled and returned, in place of a new array, if it is just like that array.
         """
-        if self.source.memory is None and self.source.pace.is_slow:
-            forecast.notes.append((self, selection, cache))
+        if self.source.memory is None:
             self.decoder.expect(file, 0)
+        if self.source.memory is None and self.source.pace.is_slow:
+            forecast.note(file, self, selection, cache)
             if len(ranges := self.ranges(selection, cache)) > 1:
                 self.source.expect(ranges)
         size = self.shape[0] * self._row_bytes
@@ -357,7 +358,10 @@ class ChunkedArray:
     def _band(self, file: ChunkSource, number: int) -> np.ndarray:
         band, first = np.empty(self._bands.shape, self.decoder.item), number * self._band_rows
         rows = range(first, min(first + self._band_rows, self.shape[0]))
-        self._copy(file, self._chunks, [rows, *map(range, self.shape[1:])], band, None)
+        if self.decoder.pipeline is None:  # One call to h5py, and not one for each chunk.
+            band[: len(rows)] = file.select(self.name, slice(first, rows.stop)).view(band.dtype)
+        else:
+            self._copy(file, self._chunks, [rows, *map(range, self.shape[1:])], band, None)
         return band
 
     def _parallel_bytes(self, blocks: Blocks) -> int:

@@ -84,7 +84,8 @@ class Decoder:
         """
         if self.index is None:
             self._reads_before_listing -= reads
-            is_slow = self.source.memory is None and self.source.pace.is_slow
+            source = self.source
+            is_slow = not source.is_local or (source.memory is None and source.pace.is_slow)
             if is_slow and self.listable and 1 < math.prod(self.counts) <= _LISTED_IF_SLOW:
                 self._reads_before_listing = 0  # Only chunks with known places can be read ahead.
             if self._reads_before_listing <= 0:

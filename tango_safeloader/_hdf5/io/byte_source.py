@@ -24,6 +24,7 @@ Range = tuple[int, int]
 
 PAGE = 4096
 """Storage is read in pieces of this size or more, so a smaller gap costs nothing to read too."""
+_HEAD = 12 << 10
 _MAX_JOINED = 1 << 20
 _SURELY_FITS = 256 << 20
 _START = attrgetter("start")
@@ -32,6 +33,7 @@ _START = attrgetter("start")
 class ByteSource:
     """A subclass says how to fetch bytes. This class reads ahead, and times the rest."""
 
+    is_local = False
     memory: Any = None
     """A map of the whole file, if that is the best way to read it."""
 
@@ -39,6 +41,7 @@ class ByteSource:
         self.path, self.size, self.pace = path, size, pace
         self._requests: list[Request] = []
         self._lock = threading.Lock()
+        self._head: Any = None
         self._map: mmap.mmap | None = None
 
     def fetch_into(self, offset: int, out: memoryview) -> None:
@@ -61,6 +64,19 @@ class ByteSource:
             return memoryview(self.memory)[offset : offset + size]
         self.read_into(offset, out := memoryview(bytearray(size)))
         return out
+
+    def as_file(self) -> Any:
+        """A file object, through which HDF5 reads it."""
+        return SourceFile(self)
+
+    def read_metadata(self, offset: int, out: Any) -> None:
+        if self.memory is not None:  # Not through the map: the file may not have been checked.
+            return self.fetch_into(offset, out)
+        if self.is_local or offset + len(out) > _HEAD:
+            return self.read_into(offset, out)
+        if self._head is None:  # One request, for what HDF5 would ask in many.
+            self._head = self.read(0, min(_HEAD, self.size))
+        out[:] = self._head[offset : offset + len(out)]
 
     def gather(self, offsets: np.ndarray, out: np.ndarray) -> None:
         """Fill each row of ``out``, an array of bytes, from its offset."""
@@ -151,10 +167,7 @@ class SourceFile(io.RawIOBase):
         if (count := source.size - self._position) < len(out):  # HDF5 expects zeros past the end.
             out[max(0, count) :] = bytes(len(out) - max(0, count))
             out = out[: max(0, count)]
-        if source.memory is None:
-            source.read_into(self._position, out)
-        else:
-            source.fetch_into(self._position, out)
+        source.read_metadata(self._position, out)
         self._position += len(out)
         return len(out)
 

@@ -4,6 +4,7 @@ A failed read through a map is a SIGBUS, and a page that is not cached is read w
 around it. So only local files are mapped, and large ones only once they are in the page cache.
 """
 
+import io
 import os
 import random
 import sys
@@ -35,7 +36,7 @@ class Descriptor:
 
     def __init__(self, path: str) -> None:
         self.number = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        self.is_locked = False
+        self.process, self.is_locked = os.getpid(), False
         self.position_lock = threading.Lock()
         open_files.descriptors.add(self)
 
@@ -75,6 +76,14 @@ class FileBytes(ByteSource):
             return self.memory
         is_quick = self.size <= _ALWAYS_MAPPED or self._is_cached(offset, size)
         return self._mapped(self._number) if is_quick else None
+
+    def as_file(self) -> Any:
+        # This is quicker, but it moves the descriptor's position, which a fork shares.
+        if self.memory is None or self._descriptor.process != os.getpid() or not _CAN_PREAD:
+            return super().as_file()
+        file: Any = io.FileIO(self._number, closefd=False)
+        file.descriptor = self._descriptor
+        return file
 
     def read_into(self, offset: int, out: Any) -> None:
         if self._requests or not _CAN_PREAD:

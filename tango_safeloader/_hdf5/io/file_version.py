@@ -155,7 +155,8 @@ class FileVersion:
     def _open(self, source: ByteSource) -> bool:
         self.source, self.size = source, source.size
         while self.superblock + 12 <= self.size:
-            if (start := bytes(source.read(self.superblock, 12)))[:8] == _SIGNATURE:
+            source.read_metadata(self.superblock, memoryview(start := bytearray(12)))
+            if start[:8] == _SIGNATURE:
                 break
             self.superblock = max(512, 2 * self.superblock)
         else:

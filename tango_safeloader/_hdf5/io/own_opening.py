@@ -9,7 +9,7 @@ from functools import cache
 
 from h5py import h5f, h5fd, h5p
 
-from tango_safeloader._hdf5.io.byte_source import ByteSource, SourceFile
+from tango_safeloader._hdf5.io.byte_source import ByteSource
 from tango_safeloader._hdf5.through_h5py import ThroughH5py, close_at_exit
 from tango_safeloader._util.file_errors import HandleError, is_of_storage
 
@@ -24,7 +24,7 @@ class OwnOpening(ThroughH5py):
     def __init__(self, source: ByteSource) -> None:
         self.path, self._names_learnt = source.path, 0
         access = _access().copy()
-        access.set_fileobj_driver(h5fd.fileobj_driver, SourceFile(source))
+        access.set_fileobj_driver(h5fd.fileobj_driver, source.as_file())
         close_at_exit()
         try:  # It takes half the time of making an `h5py.File`.
             self.identifier = h5f.open(b"tango_safeloader", h5f.ACC_RDONLY, access)

@@ -82,7 +82,7 @@ def get_values(stock: Method, marks: bool = False) -> Method:
                     return value.copy() if type(value) is ndarray else value
                 except arrays.NUMPY_ERRORS:
                     pass
-        elif type(view) is ContiguousArray and (value := view.read(args)) is not None:
+        elif type(view) is ContiguousArray and (value := view.read(file, args)) is not None:
             if marks:
                 self._read_with = ()
             return value

@@ -17,7 +17,6 @@ from tango_safeloader._hdf5 import catalog
 from tango_safeloader._hdf5.external_files import path_of_file
 from tango_safeloader._hdf5.hdf5_file import FOREIGN, HDF5File, opening_key
 from tango_safeloader._hdf5.io import file_version, open_files
-from tango_safeloader._hdf5.io.byte_source import SourceFile
 from tango_safeloader._hdf5.io.file_bytes import Descriptor, FileBytes
 from tango_safeloader._hdf5.io.file_version import LEFT_TO_H5PY, FileVersion, locks_files
 from tango_safeloader._hdf5.patch.methods import StoredObject
@@ -120,7 +119,7 @@ class UserFile(HDF5File):
                     return name, self.options
         close_at_exit()
         caches = {key: self.options[key] for key in self.options.keys() & _CHUNK_CACHE_OPTIONS}
-        return SourceFile(FileBytes(self.path, held, status)), caches
+        return FileBytes(self.path, held, status).as_file(), caches
 
     def _find(self) -> FileVersion:
         if self._descriptor is None:

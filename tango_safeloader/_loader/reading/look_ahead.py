@@ -12,12 +12,15 @@ from tango_safeloader._hdf5.io import pace
 from tango_safeloader._loader.columnar import SUBSETS, ColumnarView, columnar_source
 from tango_safeloader._loader.wrappers import innermost
 
+_LISTS = (list, tuple, range, np.ndarray)
+
 
 class LookAhead:
     """It does nothing until some storage has proved slow. ``key`` is the loader's, in any epoch."""
 
     def __init__(self, dataset: Any, key: int) -> None:
         self._dataset, self._forecast = dataset, forecast.Forecast(key)
+        self._expected: set[str] = set()
         self.pending = forecast.notes, self._forecast.recalled
         """While both are empty, an item has nothing to ``learn`` from."""
         self.coming: Sequence[Sequence[Any]] = ()
@@ -25,24 +28,26 @@ class LookAhead:
 
     def begin_batch(self, indices: Sequence[Any]) -> None:
         forecast.notes.clear()
-        self._forecast.recalled.clear()
         if pace.slow:
-            self._expect(indices)
+            listed = (each for each in (indices, *self.coming) if isinstance(each, _LISTS))
+            batches = {repr([*batch[:2], *batch[-2:]]): batch for batch in listed}
+            self._expect([batch for key, batch in batches.items() if key not in self._expected])
+            self._expected = set(batches)
 
     def learn(self, indices: Sequence[Any], place: int) -> None:
         """From what the item at that place in the batch has read."""
         with suppress(Exception):  # A hint must not fail a sample.
             numbers = self._numbers([indices[place]])
             if numbers and self._forecast.learn(numbers[0]):
-                self._expect(indices[place + 1 :])
+                self._expect([indices[place + 1 :], *self.coming])
         forecast.notes.clear()
 
     @cached_property
     def _columnar(self) -> ColumnarView | None:
         return columnar_source(self._dataset)
 
-    def _expect(self, indices: Sequence[Any]) -> None:
-        for batch in (indices, *self.coming):
+    def _expect(self, batches: list[Sequence[Any]]) -> None:
+        for batch in batches:
             with suppress(Exception):  # The read itself will meet the error, and name its sample.
                 if view := self._columnar:
                     rows = np.asarray(batch, np.int64)

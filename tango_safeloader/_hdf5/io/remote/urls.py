@@ -68,7 +68,7 @@ def read(wanted: RemoteObject, start: int, end: int) -> bytes:
             data, size, tag = http_ranges.read(system, path, start, end)
         else:
             with nullcontext() if system.async_impl else _one_at_a_time:
-                data = system.cat_file(path, start, end)
+                data = system.cat_file(path, start=start, end=end)
             _, size, tag = _look(wanted.url, access)  # Afterwards, so that it vouches for the data.
         if size != wanted.size or tag not in (wanted.tag, None):
             raise HandleError(f"{wanted.url} has changed since it was opened. Run again.")
@@ -126,13 +126,13 @@ def _shared_client(url_to_fs: Any, access: Access) -> tuple[Any, str]:
 
 def _attempts(access: Access, call: Callable[[], T]) -> T:
     """Tries again after a time-out or a server's failure. Errors name the public URL."""
-    url = credentials.public(access.url)
     for pause in (*_PAUSES, None):
         try:
             return call()
         except HandleError:
             raise
         except Exception as error:
+            url = credentials.public(access.url)
             status = getattr(error, "status", None) or 500
             if isinstance(error, FileNotFoundError) or status == 404:
                 raise MissingObject(f"There is no object {url}.") from None
