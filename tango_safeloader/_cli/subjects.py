@@ -11,7 +11,8 @@ from tango.common.dataset_dict import DatasetDictBase
 from tango.step import Step
 
 from tango_safeloader._dataset.dataset import HDF5Dataset
-from tango_safeloader._dataset.files.paths import expand_paths
+from tango_safeloader._dataset.files.lookup import opened
+from tango_safeloader._dataset.files.paths import file_proxies, path_shown
 from tango_safeloader._steps.arguments import is_lazy_loader, is_pending, leaves, loader_config
 from tango_safeloader._steps.config_graph import Config, ConfigStep, Results
 from tango_safeloader._steps.hdf5.hdf5_step import HDF5Step
@@ -27,11 +28,11 @@ _MOST_SPLITS = 4  # More sibling groups than this are not splits, whatever their
 
 def from_file(source: str, fields: Sequence[Any], layout: Mapping[str, Any]) -> Subject:
     """``layout`` has ``HDF5Dataset``'s keys ``groups``, ``window``, ``stride`` and ``crop``."""
-    dataset = HDF5Dataset(source, fields or _main_fields(expand_paths(source)[0], layout), **layout)
+    dataset = HDF5Dataset(source, fields or _main_fields(file_proxies(source)[0], layout), **layout)
     return repr(dataset), {"dataset": dataset, **_DEFAULT_LOADER}
 
 
-def _main_fields(path: str, layout: Mapping[str, Any]) -> list[str]:
+def _main_fields(proxy: Any, layout: Mapping[str, Any]) -> list[str]:
     """The datasets of the length that holds the most bytes, or all for whole sources."""
     found: dict[str, tuple[int, int]] = {}
 
@@ -39,12 +40,10 @@ def _main_fields(path: str, layout: Mapping[str, Any]) -> list[str]:
         if isinstance(obj, h5py.Dataset) and obj.shape:
             found[name] = len(obj), obj.nbytes
 
-    try:
-        with h5py.File(path) as file:
-            groups = layout.get("groups")
-            (_first_group(file, groups[0]) if groups else file).visititems(note)
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"Cannot read {path} as an HDF5 file: {error}") from None
+    path = path_shown(proxy)
+    with opened(proxy) as file:
+        groups = layout.get("groups")
+        (_first_group(file, groups[0]) if groups else file).visititems(note)
     if not found:
         raise InputError(f"{path} has no dataset with rows.")
     if not groups:
@@ -64,7 +63,7 @@ def _first_group(file: h5py.File, pattern: str) -> h5py.Group:
 
     group = file[pattern] if pattern in file else file.visit(matching)
     if not isinstance(group, h5py.Group):
-        raise InputError(f"No group of {file.filename} matches --groups {pattern!r}.")
+        raise InputError(f"No group of the file matches --groups {pattern!r}.")
     return group
 
 

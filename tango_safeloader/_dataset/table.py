@@ -303,7 +303,7 @@ class Table:
         parts = batch.split(self.sources.file_of[batch.sources])
         for number, part in islice(
             parts, open_files.file_bound() // 4
-        ):  # Or they close each other.
+        ):  # More would close each other.
             source = (file := self.sources.open(number)).source()
             if source and source.memory is None and source.pace.is_slow:
                 source.expect(each for column in columns for each in column.ranges(file, part))

@@ -67,7 +67,7 @@ class Array:
         """The bytes that reading these selections will ask the file's source for, if known."""
         entry = self.file.entry(self.name)
         if isinstance(entry, ChunkedArray):
-            entry.decoder.expect(self.file, 0)
+            entry.decoder.index_if_worthwhile(self.file, 0)
         elif not isinstance(entry, ContiguousArray):
             return []
         return [each for selection in wanted for each in entry.ranges(selection, self.cache)]

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,20 @@ _MAX_SPARE_BYTES = 16 << 20  # That a selection may read beside its own. h5py re
 _READS_PER_LOOK = 2048
 
 
+class _Spans(NamedTuple):
+    """Equal runs of a file's bytes, which hold a selection."""
+
+    offsets: np.ndarray
+    size: int
+    strides: list[int]
+    lengths: list[int]
+    """With ``strides``, where the selected values lie in one span."""
+    shape: tuple[int, ...]
+    """That of the result."""
+
+
 class ContiguousArray:
-    """Its values begin at ``offset`` in its version's source."""
+    """A dataset whose values begin at ``offset`` in its version's source."""
 
     def __init__(self, name: str, layout: ArrayLayout, offset: int, version: FileVersion) -> None:
         assert version.source is not None
@@ -39,10 +51,8 @@ class ContiguousArray:
             self._look_for_map()
         if type(selection) in selections.INTEGERS and 0 <= selection < self._length:
             offset, shape = self._offset + int(selection) * self._row_bytes, self._row_shape
-            source.read_into(offset, memory := memoryview(bytearray(self._row_bytes)))
-            out = np.ndarray(
-                shape, self.dtype if self._is_simple else own_dtype(self.dtype), memory
-            )
+            out = np.empty(shape, self.dtype if self._is_simple else own_dtype(self.dtype))
+            source.read_into(offset, np.ndarray(self._row_bytes, np.uint8, out).data)
             return out if shape else out[()]
         if not self.shape:
             is_whole = selection is ... or (type(selection) is tuple and not selection)
@@ -74,16 +84,17 @@ class ContiguousArray:
         if not self.shape:
             return [(self._offset, self.dtype.itemsize)]
         pieces = self._pieces(selection)
-        return [] if pieces is None else [(offset, pieces[1]) for offset in pieces[0].tolist()]
+        return (
+            [] if pieces is None else [(offset, pieces.size) for offset in pieces.offsets.tolist()]
+        )
 
     def _read_scalar(self, selection: Any) -> Any:
         data = bytearray(self.source.read(self._offset, self.dtype.itemsize))
         out = np.ndarray((), own_dtype(self.dtype), data)
         return out if selection is ... and not self.dtype.names else out[()]
 
-    def _pieces(self, selection: Any) -> tuple[Any, ...] | None:
-        """The offsets and size of the spans to read, the strides and lengths of the selection in
-        one span, and the result's shape. A span takes in every gap that is under a page."""
+    def _pieces(self, selection: Any) -> _Spans | None:
+        """A span takes in every gap that is under a page. ``None`` leaves the selection to h5py."""
         if (parsed := selections.parse(selection, self.shape)) is None:
             return None
         axes, shape = parsed
@@ -106,7 +117,7 @@ class ContiguousArray:
         for number in reversed(range(len(axes))):
             offsets = np.add.outer(np.asarray(axes[number]) * stride, offsets).reshape(-1)
             stride *= self.shape[number]
-        return offsets, size, strides, lengths, shape
+        return _Spans(offsets, size, strides, lengths, shape)
 
     def _look_for_map(self) -> None:
         """Once its bytes are in a cache, have the file look it up again, and so map it."""

@@ -24,12 +24,16 @@ _MISSES_FORGIVEN = 4
 
 notes: deque[tuple[Any, Any, Any]] = deque(maxlen=64)
 """The array, the selection and the chunk cache of each recent read from slow storage."""
+in_batch = False
+"""Whether a loader is reading the items of a batch."""
 _neighbours: list[str] = []
 """The last parts of the names of what the latest items have read together, in their order."""
 
 
 def note(file: Any, array: Any, selection: Any, cache: Any) -> None:
     """Call before a read from slow storage."""
+    if not in_batch:  # No one would take the note, and it keeps the file open.
+        return
     group, _, leaf = array.name.rpartition("/")
     if not notes and _neighbours[:1] == [leaf]:
         for other in (array, *(file.entry(f"{group}/{each}") for each in _neighbours[1:])):
@@ -77,7 +81,7 @@ class Forecast:
         sources = file_version.open_sources()
         for key, rule in list(self._rules.items()):
             if rule.array.source is not sources.get(key[0]):
-                del self._rules[key]  # Or it would keep the file open.
+                del self._rules[key]  # A rule must not keep its file open.
             elif rule.has_held:
                 sources[key[0]].expect(rule.ranges(indices))
         if self._misses > _MISSES_FORGIVEN + self._repeats / 10:

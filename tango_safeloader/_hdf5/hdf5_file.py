@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -21,7 +22,7 @@ from tango_safeloader._hdf5.io.byte_source import ByteSource
 from tango_safeloader._hdf5.io.file_version import LEFT_TO_H5PY, NOT_OPEN, FileVersion
 from tango_safeloader._hdf5.io.own_opening import OwnOpening
 from tango_safeloader._hdf5.through_h5py import KeptDataset, ThroughH5py
-from tango_safeloader._util.file_errors import is_of_storage, name_file
+from tango_safeloader._util.file_errors import is_storage_failure, name_file
 
 GROUP, FOREIGN = "group", "foreign"
 _KINDS = {GROUP: GROUP, FOREIGN: FOREIGN}  # From an unpickled string to the constant itself.
@@ -44,7 +45,7 @@ class HDF5File(ThroughH5py):
     """Whether h5py would lock the file against writers."""
     has_chunk_cache = False
     """Whether the user has set up HDF5's chunk cache, so that it reads through their opening."""
-    over: Any = None
+    file_object: Any = None
     """The user's file object that it was opened through, if it was."""
     shards: Any = None
     """Its ``Shards``, if it reads those itself."""
@@ -65,9 +66,6 @@ class HDF5File(ThroughH5py):
 
     def _open(self) -> h5py.File:
         """The h5py file, which is opened if need be and then kept."""
-        raise NotImplementedError
-
-    def _is_open(self) -> bool:
         raise NotImplementedError
 
     def _drop(self) -> None:
@@ -266,7 +264,7 @@ class HDF5File(ThroughH5py):
         opening.count_name()
         found: Any = FOREIGN if name else GROUP
         offset = 0
-        try:
+        with unless_storage_fails():  # Whoever then asks h5py gets its error.
             member = h5o.open(root, name.encode())
             # An external link makes another opening, even if it leads back to this file.
             own = h5i.get_file_id(member).id == root.id
@@ -276,9 +274,6 @@ class HDF5File(ThroughH5py):
                 found, offset = describe(member, known) or (FOREIGN, 0)
                 if found is not FOREIGN and not offset:  # Its first read will need HDF5.
                     opening.keep(name, member)
-        except _H5PY_ERRORS as error:  # Whoever then asks h5py gets its error.
-            if is_of_storage(error):
-                raise  # The storage has failed, which says nothing of the name.
         catalog.current().add(known.number, name, found, offset)
         return found, offset
 
@@ -305,6 +300,16 @@ class HDF5File(ThroughH5py):
         known, self.known = self.known, NOT_OPEN
         if known.number:
             known.leave(self.token)
+
+
+@contextmanager
+def unless_storage_fails() -> Iterator[None]:
+    """Suppress h5py's errors. One of the storage says nothing of what the file holds."""
+    try:
+        yield
+    except _H5PY_ERRORS as error:
+        if is_storage_failure(error):
+            raise
 
 
 def opening_key(options: Any) -> str:

@@ -12,7 +12,7 @@ from h5py import h5d, h5f, h5i, h5o, h5s
 from tango_safeloader._hdf5.array_layout import GIANT_CHUNK_BYTES, ArrayLayout, filters_of
 from tango_safeloader._hdf5.external_files import require_sources
 from tango_safeloader._hdf5.selections import parse, runs
-from tango_safeloader._util.file_errors import HandleError, is_of_storage, printable
+from tango_safeloader._util.file_errors import HandleError, is_storage_failure, printable
 from tango_safeloader._util.patch import at_fork
 
 FILE_HOLDERS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
@@ -90,7 +90,7 @@ class ThroughH5py:
         try:
             return dataset[selection]
         except (OSError, RuntimeError) as error:
-            if is_of_storage(error):
+            if is_storage_failure(error):
                 raise
             what = f"{part or _describe(selection, dataset)}dataset {name!r} in {self.path}"
             message = f"Cannot read {what}. {_cause(dataset, selection)}HDF5 says: {error}"

@@ -30,7 +30,7 @@ _PARTS = {
         "multiprocessing.spawn:get_preparation_data",
         "random:_inst",
     ],
-    "h5py": ["h5py._objects:phil", "h5py:HLObject()._id"],
+    "h5py": ["h5py._objects:phil._is_owned", "h5py:HLObject()._id"],
     "numpy": ["numpy.random.mtrand:_rand._bit_generator"],
     "torch": [
         "torch.nn:Module()._forward_pre_hooks_with_kwargs",

@@ -32,7 +32,7 @@ class SafeLoaderWarning(UserWarning):
         return printable(super().__str__())
 
 
-def is_of_storage(error: BaseException) -> bool:
+def is_storage_failure(error: BaseException) -> bool:
     """Whether bytes could not be had. HDF5's own errors about what they hold name no file."""
     return isinstance(error, HandleError) or bool(getattr(error, "filename", None))
 

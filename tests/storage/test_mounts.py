@@ -15,7 +15,7 @@ from torch.utils.data import Subset
 from benchmarks.simulated.mount import CannotMount, mounted
 from tango_safeloader import HDF5Dataset, SafeDataLoader
 from tango_safeloader._cli.measure import seconds_per_sample
-from tango_safeloader._hdf5.io import requests
+from tango_safeloader._hdf5.io import read_pool
 from tango_safeloader._hdf5.io.byte_source import ByteSource
 from tango_safeloader._hdf5.io.pace import Pace
 from tango_safeloader._loader.step_defaults import StepDefaults
@@ -32,7 +32,9 @@ def folder(tmp_path):
     (folder := tmp_path / "data").mkdir()
     with h5py.File(folder / "a.h5", "w") as file:
         file["x"], file["y"] = X, X[:, :1024] + 1
-        file.create_dataset("packed", data=X, chunks=(1, 2048), compression="gzip")
+        file.create_dataset(
+            "packed", data=X, chunks=(1, 2048), compression="gzip", compression_opts=0
+        )
     time.sleep(0.03)
     return folder
 
@@ -74,12 +76,12 @@ def _counting_direct_reads(monkeypatch):
         Direct.reads += size > 4096
         stock(self, seconds, size)
 
-    def submit(*arguments, stock=requests.submit):
+    def submit(*arguments, stock=read_pool.ReadPool.submit):
         Direct.requests += 1
         return stock(*arguments)
 
     monkeypatch.setattr(Pace, "note", note)
-    monkeypatch.setattr(requests, "submit", submit)
+    monkeypatch.setattr(read_pool.ReadPool, "submit", submit)
 
 
 def epoch(loader):
@@ -178,17 +180,28 @@ class Zeros(ByteSource):
         self.fetched.append((offset, len(out)))
 
 
-def test_neighbours_are_joined_and_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(requests, "_MAX_BYTES", 1 << 20)
-    monkeypatch.setattr(requests, "_STALE_SECONDS", 0)
+@pytest.fixture
+def source(monkeypatch):
+    monkeypatch.setattr(read_pool, "pool", read_pool.ReadPool())
     source = Zeros("zeros", 1 << 40, Pace(is_slow=True))
     source.fetched = []
+    return source
+
+
+def test_neighbours_are_joined(source):
     source.gather(np.array([5000, 0, 100, 10**6]), np.empty((4, 100), "u1"))
     assert sorted(source.fetched) == [(0, 200), (5000, 100), (10**6, 100)]
-    monkeypatch.setattr(requests, "_STALE_SECONDS", 1000)
-    assert source.expect((n << 20, 1 << 18) for n in range(100)) <= 4
-    source.gather(np.arange(100) << 20, np.ones((100, 1 << 18), "u1"))
-    assert len(source.fetched) == 103 and requests._held[0] <= 1 << 20
+
+
+@pytest.mark.parametrize("gap", [0, 10**6], ids=["in a row", "apart"])
+def test_nothing_is_read_twice_and_memory_is_bounded(source, gap):
+    offsets = np.arange(600) * (150_000 + gap)
+    source.expect((offset, 150_000) for offset in offsets.tolist())
+    assert 32 << 20 < read_pool.pool.held_bytes <= 48 << 20
+    for batch in offsets.reshape(-1, 20):
+        source.gather(batch, np.empty((20, 150_000), "u1"))
+    assert sum(size for _, size in source.fetched) == 600 * 150_000
+    assert read_pool.pool.held_bytes == 0
 
 
 @pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="needs Linux")

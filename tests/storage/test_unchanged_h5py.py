@@ -639,6 +639,27 @@ def test_an_open_file_keeps_writers_out_as_h5py_does(path):
         File(path, "r+")
 
 
+def still_locked_after_a_child_has_closed_it(path):
+    import fcntl
+
+    with File(path) as file, open(path) as other:
+        time.sleep(0.001)
+        file["x"][0]
+        if not (child := os.fork()):
+            file["x"][1], file.close()
+            os._exit(0)
+        os.waitpid(child, 0)
+        return outcome(fcntl.flock, other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_a_forked_child_leaves_its_parents_lock(path):
+    assert in_worker(still_locked_after_a_child_has_closed_it, path) == (
+        "raises",
+        "BlockingIOError",
+    )
+
+
 def growing_rows(path, kept=[]):  # noqa: B006
     if not kept:
         kept.append(File(path, "r", swmr=True, libver="latest")["x"])

@@ -1,8 +1,10 @@
 """HDF5Dataset and safeloader::hdf5 over a server on loopback."""
 
+import gc
 import os
 import pickle
 import sys
+import threading
 import time
 import zipfile
 
@@ -158,6 +160,32 @@ def test_an_object_that_changes_is_an_error_and_then_has_a_new_id_and_its_new_da
         pickle.loads(stored)[10]
 
 
+def test_garbage_that_is_collected_on_another_thread_does_not_stop_hdf5(
+    server, folder, monkeypatch
+):
+    def read_after_collecting(*arguments, stock=urls.read):
+        if garbage:
+            cycle = [garbage.pop()]
+            cycle.append(cycle)
+            del cycle
+            (collector := threading.Thread(target=gc.collect)).start()
+            collector.join()
+        return stock(*arguments)
+
+    garbage = [h5py.File(folder / "a.h5")]
+    monkeypatch.setattr(urls, "read", read_after_collecting)
+    assert len(HDF5Dataset(f"{server[0]}/a.h5", "x")) == 400 and not garbage
+
+
+@pytest.mark.parametrize(
+    "command", [["inspect"], ["profile", "--workers", "0", "--seconds", "0.1"]]
+)
+def test_commands_take_a_url_and_show_none_of_its_credentials(project, server, command):
+    url = server[0].replace("://", "://me:hunter22@") + "/a.h5?token=hunter33"
+    output = project.run("tango-safeloader", *command, url)
+    assert "a.h5" in output and "400" in output and "hunter" not in output
+
+
 def cached_bytes(tmp_path):
     return sum(path.stat().st_blocks * 512 for path in (tmp_path / "remote cache").iterdir())
 
@@ -196,6 +224,9 @@ def test_a_write_that_fails_or_is_cut_off_leaves_nothing_that_is_believed(server
         ("https://host/a.h5?X-Amz-Signature=1&X-Amz-Date=2", "https://host/a.h5"),
         ("https://host/a.h5?sv=1&se=2&sig=3", "https://host/a.h5"),
         ("zip://a.h5::sftp://me:pw@host/b.zip", "zip://a.h5::sftp://host/b.zip"),
+        ("abfs://box/a.h5?sig=secret", "abfs://box/a.h5"),
+        ("ftp://me:p/w@host/a.h5", "ftp://host/a.h5"),
+        ("http://host:80/a@b.h5", "http://host:80/a@b.h5"),
         ("s3://bucket/a?.h5", "s3://bucket/a?.h5"),
     ],
 )
@@ -204,7 +235,7 @@ def test_the_public_form_of_a_url(url, shown):
 
 
 def test_a_query_that_chooses_the_object_tells_urls_apart_and_is_not_shown():
-    first, second = (credentials.public(f"https://host/get?id=file{n}&token=t") for n in (1, 2))
+    first, second = (credentials.public(f"https://host/get?shard=file{n}&token=t") for n in (1, 2))
     assert first != second and "file1" not in first
 
 

@@ -30,6 +30,7 @@ from tango_safeloader._dataset.choosing.matching import label
 from tango_safeloader._dataset.dataset import HDF5Dataset
 from tango_safeloader._dataset.files.lookup import opened
 from tango_safeloader._dataset.files.paths import file_proxies, path_shown
+from tango_safeloader._hdf5.io.remote.credentials import is_url, public
 from tango_safeloader._loader.columnar import columnar_source
 from tango_safeloader._loader.loader import SafeDataLoader
 from tango_safeloader._steps.hdf5.hdf5_step import HDF5Step
@@ -66,7 +67,8 @@ def _of_file(source: str, plot: str | None) -> Report:
     files = file_proxies(source)
     with opened(files[0]) as file:
         root = read_tree(file)
-    step = draft_step(root, source, len(files))
+    has_secrets = is_url(source) and public(source) != source
+    step = draft_step(root, "PUT THE URL HERE" if has_secrets else source, len(files))
     if plot and step is None:
         raise InputError(f"There is no batch to draw: no step reads {path_shown(files[0])}.")
     if plot and step:

@@ -71,7 +71,14 @@ def list_files(paths: Any, by_number: bool = False, storage_options: Any = None)
     if not entries:
         raise InputError(f"paths is empty: {paths!r}. Give at least one HDF5 file.")
     found: list[Any] = []
+    objects: dict[str, Any] = {}
     for matches in (_matches(entry, storage_options) for entry in entries):
+        for url in filter(is_url, matches):
+            if objects.setdefault(url, urls.describe(url)) != urls.describe(url):
+                raise InputError(
+                    f"Two URLs differ only in their credentials, yet name two objects: {url}. "
+                    "Tell them apart by another parameter, such as &part=2."
+                )
         found += sorted(matches, key=natural_order) if by_number and matches[1:] else matches
     # Of a file's names, one that is no link wins: adding `latest.h5` then changes no order.
     places: dict[Any, int] = {}

@@ -322,8 +322,9 @@ def _refuse_in_url(file: HDF5File, name: str) -> None:
             "/".join(parts[: first + 1]).encode()
         ):
             raise InputError(
-                f"{name!r} in {file.path} is a link to another file, or a virtual dataset. Those "
-                "are not followed from a URL: name the objects that hold the data."
+                f"{name!r} in {file.path} has its values in another file, by a link, as a virtual "
+                "dataset or as raw storage. That is not followed from a URL: name the objects that "
+                "hold the data, or download them."
             )
 
 

@@ -26,7 +26,7 @@ from tango_safeloader._hdf5.io.remote.credentials import is_url
 from tango_safeloader._hdf5.io.remote.remote_bytes import RemoteBytes
 from tango_safeloader._hdf5.through_h5py import FILE_HOLDERS, open_file_object
 from tango_safeloader._util.errors import HandleError, Refusal
-from tango_safeloader._util.file_errors import is_of_storage
+from tango_safeloader._util.file_errors import is_storage_failure
 
 FILE = "hdf5.file"
 _ONE_FILE_DRIVERS = (None, "sec2", "stdio", "windows", "direct")
@@ -160,7 +160,7 @@ def _open_remote(url: str) -> h5py.File:
     try:
         return open_file_object(RemoteBytes(urls.describe(url)).as_file(), {})
     except OSError as error:
-        if is_of_storage(error):
+        if is_storage_failure(error):
             raise
         raise HandleError(f"Cannot open {url} as an HDF5 file: {error}") from None
 

@@ -75,7 +75,7 @@ class ChunkedArray:
         ``out`` may be filled and returned, in place of a new array, if it is just like that array.
         """
         if self.source.memory is None:
-            self.decoder.expect(file, 0)
+            self.decoder.index_if_worthwhile(file, 0)
         if self.source.memory is None and self.source.pace.is_slow:
             forecast.note(file, self, selection, cache)
             if len(ranges := self.ranges(selection, cache)) > 1:
@@ -116,10 +116,10 @@ class ChunkedArray:
         cache = self._if_useful(cache, blocks)
         missing = None
         if self.source.memory is None and self.source.pace.is_slow:
-            self.decoder.expect(file, 0)
+            self.decoder.index_if_worthwhile(file, 0)
             self.source.expect(each for row in rows.tolist() for each in self.ranges(row, cache))
         if self._whole_rows and not self._filtered:
-            index = self.decoder.expect(file, len(rows))
+            index = self.decoder.index_if_worthwhile(file, len(rows))
             if index is not None and (offsets := index[numbers, 0]).all():
                 return self.source.gather(offsets + within * self._row_bytes, flat)
         elif cache and blocks is self._bands:
@@ -255,7 +255,7 @@ class ChunkedArray:
             block.take(places, 0, out, "clip")
             return
         decoder, size, target = self.decoder, self._row_bytes, out.data.cast("B")
-        decoder.expect(file, len(numbers))
+        decoder.index_if_worthwhile(file, len(numbers))
 
         def decode(place: int) -> None:
             data = decoder.decoded(file, numbers[place])
@@ -307,7 +307,7 @@ class ChunkedArray:
 
         if cache and not (pieces := from_cache(pieces)):
             return True
-        index = None if blocks.are_bands else self.decoder.expect(file, len(pieces))
+        index = None if blocks.are_bands else self.decoder.index_if_worthwhile(file, len(pieces))
         if cache:
             self._fill(cache, blocks, pieces, from_cache, decode)
         elif or_h5py and self._h5py_is_faster(pieces, index):
@@ -359,6 +359,7 @@ class ChunkedArray:
         band, first = np.empty(self._bands.shape, self.decoder.item), number * self._band_rows
         rows = range(first, min(first + self._band_rows, self.shape[0]))
         if self.decoder.pipeline is None:  # One call to h5py, and not one for each chunk.
+            self.decoder.fallbacks += self.decoder.strides[0]
             band[: len(rows)] = file.select(self.name, slice(first, rows.stop)).view(band.dtype)
         else:
             self._copy(file, self._chunks, [rows, *map(range, self.shape[1:])], band, None)

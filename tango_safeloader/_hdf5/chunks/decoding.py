@@ -12,7 +12,7 @@ from tango_safeloader._hdf5.array_layout import ArrayLayout
 from tango_safeloader._hdf5.chunks.filters import Pipeline
 from tango_safeloader._hdf5.io.file_version import FileVersion
 from tango_safeloader._hdf5.through_h5py import KeptDataset
-from tango_safeloader._util.file_errors import is_of_storage
+from tango_safeloader._util.file_errors import is_storage_failure
 
 _CAN_LIST = hasattr(h5py.h5d.DatasetID, "chunk_iter")
 _MAX_LISTED = 1 << 22
@@ -76,7 +76,7 @@ class Decoder:
             if layout.filtered:  # Decoded chunks are cached, so a few may be all that is read.
                 self._reads_before_listing += _READS_PER_LISTING
 
-    def expect(self, file: ChunkSource, reads: int) -> np.ndarray | None:
+    def index_if_worthwhile(self, file: ChunkSource, reads: int) -> np.ndarray | None:
         """Count reads, and return the index once they have paid for it.
 
         A worker that reads a few rows of a huge file should not first wait for all its chunks to
@@ -119,7 +119,7 @@ class Decoder:
             else:
                 return None
         except Exception as error:  # Never written, corrupt or too large: h5py knows which.
-            if is_of_storage(error):
+            if is_storage_failure(error):
                 raise
             return None
         return data if len(data) == self.chunk_bytes else None
@@ -168,7 +168,7 @@ class Decoder:
                 identifier.chunk_iter(note)
             enter()
         except (OSError, RuntimeError, OverflowError, TypeError) as error:
-            if is_of_storage(error):
+            if is_storage_failure(error):
                 raise
             index[...] = 0  # A damaged index: the chunks that it spoils will say so.
         return index.reshape(-1, 2)

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from tango_safeloader._hdf5.io import arenas, requests
+from tango_safeloader._hdf5.io import arenas, read_pool
 from tango_safeloader._hdf5.io.pace import Pace
-from tango_safeloader._hdf5.io.requests import Request
+from tango_safeloader._hdf5.io.read_pool import Request
 from tango_safeloader._hdf5.rows import gather
 from tango_safeloader._util.machine import available_memory
 
@@ -54,10 +54,9 @@ class ByteSource:
 
     def read_into(self, offset: int, out: Any) -> None:
         """``out`` is a view of single bytes."""
-        if not (self._requests and self._from_request(offset, out)):
-            started = perf_counter()
-            self.fetch_into(offset, out)
-            self.pace.note(perf_counter() - started, len(out))
+        done = self._from_requests(offset, out) if self._requests else 0
+        if done < len(out):
+            self._read_directly(offset + done, out[done:])
 
     def read(self, offset: int, size: int) -> Any:
         if self.memory is not None:
@@ -70,12 +69,18 @@ class ByteSource:
         return SourceFile(self)
 
     def read_metadata(self, offset: int, out: Any) -> None:
-        if self.memory is not None:  # Not through the map: the file may not have been checked.
+        """For HDF5, which holds h5py's lock meanwhile.
+
+        So it waits for no other thread, whose collector may be waiting for that lock. Nor does it
+        use the map, which would be a SIGBUS if the file had been cut short since the last check.
+        """
+        if self.memory is not None:
             return self.fetch_into(offset, out)
         if self.is_local or offset + len(out) > _HEAD:
-            return self.read_into(offset, out)
+            return self._read_directly(offset, out)
         if self._head is None:  # One request, for what HDF5 would ask in many.
-            self._head = self.read(0, min(_HEAD, self.size))
+            self._read_directly(0, head := memoryview(bytearray(min(_HEAD, self.size))))
+            self._head = head
         out[:] = self._head[offset : offset + len(out)]
 
     def gather(self, offsets: np.ndarray, out: np.ndarray) -> None:
@@ -89,48 +94,58 @@ class ByteSource:
         target, at, asked = out.data.cast("B"), 0, 0
         for number, (offset, length) in enumerate(ranges):
             if self.pace.is_slow and number >= asked:
-                asked = number + max(1, self.expect(ranges[number : number + 1024]))
+                asked = number + max(1, min(512, read_pool.URGENT_BYTES // int(sizes.max())))
+                self.expect(ranges[number:asked], is_urgent=True)
             self.read_into(offset, target[at : (at := at + length)])
 
-    def expect(self, ranges: Iterable[Range]) -> int:
-        """Begin to read what will soon be wanted. Gives how many ranges there was room for."""
+    def expect(self, ranges: Iterable[Range], is_urgent: bool = False) -> None:
+        """Begin to read what will soon be wanted, as far as there is room."""
         if self.memory is not None or not self.pace.still_slow():
-            return 0
+            return
+        wanted = set(ranges)
         with self._lock:
-            self._requests = [each for each in self._requests if each.wanted > 0]
-            ranges = list(ranges)
-            new = sorted({each for each in ranges if not self._covering(*each)})
-            for done, request in enumerate(_joined(new)):
-                if not requests.submit(request, self.fetch_into):
-                    return done
+            self._requests = [each for each in self._requests if each.is_live]
+            for request in _joined(sorted(self._uncovered(*each) for each in wanted)):
+                if not read_pool.pool.submit(request, self.fetch_into, is_urgent):
+                    return
                 bisect.insort(self._requests, request, key=_START)
-        return len(ranges)
 
-    def _covering(self, offset: int, size: int) -> Request | None:
+    def _read_directly(self, offset: int, out: Any) -> None:
+        started = perf_counter()
+        self.fetch_into(offset, out)
+        self.pace.note(perf_counter() - started, len(out))
+
+    def _request_at(self, offset: int) -> Request | None:
         known = self._requests
         place = bisect.bisect_right(known, offset, key=_START)
         for request in reversed(known[max(0, place - 4) : place]):  # Requests may overlap.
-            if request.start <= offset and offset + size <= request.end and request.wanted > 0:
+            if request.start <= offset < request.end and request.is_live:
                 return request
         return None
 
-    def _from_request(self, offset: int, out: Any) -> bool:
-        if (request := self._covering(offset, len(out))) is None:
-            if all(each.wanted <= 0 for each in self._requests[:8]):
-                with self._lock:
-                    self._requests = [each for each in self._requests if each.wanted > 0]
-            return False
-        started = perf_counter()
-        data = request.result()
-        Pace.waited_seconds += perf_counter() - started
-        request.wanted -= len(out)
-        if request.wanted <= 0 or not isinstance(data, bytearray):
-            request.forget()
-        if isinstance(data, Exception):
-            raise data
-        if data is not None:
-            out[:] = memoryview(data)[offset - request.start :][: len(out)]
-        return data is not None
+    def _uncovered(self, offset: int, size: int) -> Range:
+        """A range, less its start where requests have that already."""
+        end = offset + size
+        while offset < end and (request := self._request_at(offset)):
+            offset = min(end, request.end)
+        return offset, end - offset
+
+    def _from_requests(self, offset: int, out: Any) -> int:
+        """Fill as much of the start of ``out`` as was read ahead, and give that many bytes."""
+        done = 0
+        while done < len(out) and (request := self._request_at(offset + done)):
+            started = perf_counter()
+            data = request.result()
+            Pace.waited_seconds += perf_counter() - started
+            if data is not None:
+                piece = memoryview(data)[offset + done - request.start :][: len(out) - done]
+                out[done : (done := done + len(piece))] = piece
+                request.unused_bytes -= len(piece)
+            if data is None or request.unused_bytes <= 0:
+                read_pool.pool.forget(request)
+        if not done and not any(each.is_live for each in self._requests):
+            self._requests = []
+        return done
 
     def _mapped(self, descriptor: int) -> mmap.mmap | None:
         """``None`` if the maps of this process would outgrow its memory or its ``ulimit -v``."""
@@ -177,10 +192,10 @@ def _joined(ranges: list[Range]) -> list[Request]:
     joined: list[Request] = []
     for offset, size in ranges:
         last = joined[-1] if joined else None
-        if last and offset - last.end < PAGE and offset + size - last.start <= _MAX_JOINED:
-            last.end, last.wanted = max(last.end, offset + size), last.wanted + size
-        else:
-            joined.append(Request(offset, size, size))
+        if size and last and offset - last.end < PAGE and offset + size - last.start <= _MAX_JOINED:
+            last.end, last.unused_bytes = max(last.end, offset + size), last.unused_bytes + size
+        elif size:
+            joined.append(Request(offset, size))
     return joined
 
 

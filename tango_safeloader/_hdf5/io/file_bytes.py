@@ -26,7 +26,7 @@ _ALWAYS_MAPPED = 4 << 20
 _PROBES = 12
 
 
-class Descriptor:
+class HeldFile:
     """An open file, which stays the same file whatever becomes of its name.
 
     It is closed with its last reference, so never under a thread that is reading.
@@ -59,13 +59,14 @@ class Descriptor:
     def unlock(self) -> None:
         if self.is_locked:
             self.is_locked = False
-            fcntl.flock(self.number, fcntl.LOCK_UN)
+            if self.process == os.getpid():  # A fork would undo its parent's lock.
+                fcntl.flock(self.number, fcntl.LOCK_UN)
 
 
 class FileBytes(ByteSource):
     """One version of a file."""
 
-    def __init__(self, path: str, descriptor: Descriptor, status: os.stat_result) -> None:
+    def __init__(self, path: str, descriptor: HeldFile, status: os.stat_result) -> None:
         super().__init__(path, status.st_size, pace_of(status.st_dev))
         self._descriptor, self._number = descriptor, descriptor.number
         self.is_local = is_local(path, status.st_dev)

@@ -20,7 +20,7 @@ import xxhash
 
 from tango_safeloader._hdf5.io import open_files
 from tango_safeloader._hdf5.io.byte_source import ByteSource
-from tango_safeloader._hdf5.io.file_bytes import Descriptor, FileBytes
+from tango_safeloader._hdf5.io.file_bytes import FileBytes, HeldFile
 from tango_safeloader._hdf5.io.own_opening import OwnOpening
 from tango_safeloader._hdf5.io.remote import urls
 from tango_safeloader._hdf5.io.remote.remote_bytes import RemoteBytes
@@ -44,7 +44,7 @@ Status = tuple[int, int, int]
 
 
 class FileVersion:
-    """As made here, it stands for a file that is not open. ``find`` gives one that is."""
+    """A file as it is between two changes. ``find`` gives one that is open."""
 
     def __init__(self, trusted_until: float = 0.0) -> None:
         self.number = 0
@@ -55,7 +55,7 @@ class FileVersion:
         self.answers: dict[Any, Any] = {}
         """Everything else that is known, such as lists of members and values of attributes."""
         self.source: ByteSource | None = None
-        self.descriptor: Descriptor | None = None
+        self.descriptor: HeldFile | None = None
         self.size = self.superblock = 0
         self.type_names: tuple[Any, ...] = ()
         """h5py's settings that decide which types are read as bool and as complex."""
@@ -142,9 +142,9 @@ class FileVersion:
         self.entries, self.answers = {}, {}
         self.source = self._opening = self._table_entry = self._kept_open = None
 
-    def _open_file(self, path: str, status: os.stat_result, descriptor: Descriptor | None) -> bool:
+    def _open_file(self, path: str, status: os.stat_result, descriptor: HeldFile | None) -> bool:
         self._place, self._status = (status.st_dev, status.st_ino), _status(status)
-        self.descriptor = descriptor = descriptor or Descriptor(path)
+        self.descriptor = descriptor = descriptor or HeldFile(path)
         if not self.is_at(descriptor.number):
             return False
         source = FileBytes(path, descriptor, status)
@@ -192,7 +192,7 @@ LEFT_TO_H5PY = FileVersion(math.inf)
 """Stands for a file that only h5py reads, such as one in memory or one that has a writer."""
 
 
-def find(path: str, wait: bool, held: Descriptor | None = None) -> FileVersion:
+def find(path: str, wait: bool, held: HeldFile | None = None) -> FileVersion:
     """The file as it is now, or ``LEFT_TO_H5PY``. For a file that was seen before, it costs a stat.
 
     With ``held``, it is that open file, wherever ``path`` leads by now.
@@ -298,8 +298,6 @@ def _release_changed(now: float) -> None:
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
-    for descriptor in list(open_files.descriptors):
-        descriptor.is_locked = False  # The lock is the parent's too, so the child must not undo it.
     for version in list(_by_place.values()):
         version.release()
 

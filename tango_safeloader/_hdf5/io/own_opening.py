@@ -11,13 +11,13 @@ from h5py import h5f, h5fd, h5p
 
 from tango_safeloader._hdf5.io.byte_source import ByteSource
 from tango_safeloader._hdf5.through_h5py import ThroughH5py, close_at_exit
-from tango_safeloader._util.file_errors import HandleError, is_of_storage
+from tango_safeloader._util.file_errors import HandleError, is_storage_failure
 
 _MANY_NAMES = 256
 
 
 class OwnOpening(ThroughH5py):
-    """All who read the version share it."""
+    """An HDF5 file over a ``ByteSource``, which all who read that version share."""
 
     _kept = None
 
@@ -29,7 +29,7 @@ class OwnOpening(ThroughH5py):
         try:  # It takes half the time of making an `h5py.File`.
             self.identifier = h5f.open(b"tango_safeloader", h5f.ACC_RDONLY, access)
         except OSError as error:
-            if is_of_storage(error):
+            if is_storage_failure(error):
                 raise
             raise HandleError(f"Cannot open {self.path} as an HDF5 file: {error}") from None
 

@@ -4,14 +4,14 @@ from collections.abc import Hashable
 from time import perf_counter
 
 _SLOW_SECONDS = 4e-5  # For one read. It is about what handing that to a thread costs.
-_QUICK_BYTES = 1e9  # A second. Copying from the page cache is at least this fast.
+_CACHED_BYTES_PER_SECOND = 1e9  # Copying from the page cache is at least this fast.
 _LONGEST_COUNTED = 1e-3  # So that one read which the scheduler interrupts decides nothing.
 _WEIGHT = 1 / 32
 _TRIAL_EVERY = 2  # Seconds.
 
 
 class Pace:
-    """It follows the mean delay of the reads that were not made ahead."""
+    """Whether one device or server is slow, by the mean delay of reads that were not made ahead."""
 
     waited_seconds = 0.0
     """The time that this process has spent waiting for any storage."""
@@ -23,7 +23,7 @@ class Pace:
             self.note(1, 0)
 
     def note(self, seconds: float, size: int) -> None:
-        if (delay := seconds - size / _QUICK_BYTES) < _SLOW_SECONDS:
+        if (delay := seconds - size / _CACHED_BYTES_PER_SECOND) < _SLOW_SECONDS:
             self._delay -= self._delay * _WEIGHT
             return
         Pace.waited_seconds += delay if size else 0

@@ -173,7 +173,7 @@ def _as_opened(look: Callable[[UserFile], str], stock: Method) -> Method:
 
     def fact(self: Any) -> Any:
         file = self._stored and self._stored[0]
-        is_known = type(file) is UserFile and file.over is None and file.is_valid
+        is_known = type(file) is UserFile and file.file_object is None and file.is_valid
         return look(file) if is_known else stock(self)
 
     return fact

@@ -62,7 +62,7 @@ def get_values(stock: Method, marks: bool = False) -> Method:
         if place is None or new_dtype is not None:
             return stock(self, args) if new_dtype is None else stock(self, args, new_dtype)
         file, name, _, _ = place
-        if file.over is not None and file.over.closed:
+        if file.file_object is not None and file.file_object.closed:
             raise ValueError("seek of closed file")
         if perf_counter() > (known := file.known).trusted_until:
             known = file.check()

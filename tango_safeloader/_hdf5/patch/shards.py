@@ -6,7 +6,6 @@ Only what is plainly the same as in HDF5 is read here. ``None`` leaves all else 
 import bisect
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -16,13 +15,12 @@ from h5py import h5d, h5f, h5l, h5o, h5s
 from tango_safeloader._hdf5 import arrays, selections
 from tango_safeloader._hdf5.array_layout import ArrayLayout
 from tango_safeloader._hdf5.external_files import LINK_PREFIX, VIRTUAL_PREFIX, find_file
-from tango_safeloader._hdf5.hdf5_file import FOREIGN, GROUP, HDF5File
+from tango_safeloader._hdf5.hdf5_file import FOREIGN, GROUP, HDF5File, unless_storage_fails
 
 _MAX_NAMES = 4096
-_H5PY_ERRORS = (KeyError, OSError, RuntimeError, TypeError, ValueError)
 
 
-class Shard(NamedTuple):
+class ShardRows(NamedTuple):
     """Some whole rows of a virtual dataset."""
 
     start: int
@@ -50,7 +48,7 @@ class Shards:
             found = self._linked[name] = self._follow(file, name)
         return found
 
-    def virtual(self, file: HDF5File, name: str) -> tuple[ArrayLayout, list[Shard]] | None:
+    def virtual(self, file: HDF5File, name: str) -> tuple[ArrayLayout, list[ShardRows]] | None:
         """The layout and the shards of a virtual dataset that only joins rows."""
         if (found := file.known.answers.get(key := ("shards", name))) is None:
             found = file.known.number and file.remember(key, lambda: _shards(file.current(), name))
@@ -83,7 +81,13 @@ class Shards:
         )
 
     def _rows(
-        self, file: HDF5File, layout: ArrayLayout, shard: Shard, row: int, end: Any, rest: list[Any]
+        self,
+        file: HDF5File,
+        layout: ArrayLayout,
+        shard: ShardRows,
+        row: int,
+        end: Any,
+        rest: list[Any],
     ) -> Any:
         source = file if shard.file == "." else self._file(file, shard.file, VIRTUAL_PREFIX)
         if source is None or type(entry := source.entry(shard.name)) is str or not entry.shape:
@@ -122,14 +126,14 @@ class Shards:
 def _link(file: HDF5File, group: str, leaf: str) -> tuple[str, ...]:
     """An external link's file and path, or nothing."""
     links, name = file.current().links, f"{group}/{leaf}".encode()
-    with suppress(*_H5PY_ERRORS):
+    with unless_storage_fails():
         if links.get_info(name).type == h5l.TYPE_EXTERNAL:
             return tuple(part.decode() for part in links.get_val(name))
     return ()
 
 
 def _shards(root: h5f.FileID, name: str) -> Any:
-    with suppress(*_H5PY_ERRORS):
+    with unless_storage_fails():
         dataset = h5o.open(root, name.encode())
         if type(dataset) is not h5d.DatasetID or dataset.fileno != root.fileno:
             return ()
@@ -143,7 +147,7 @@ def _shards(root: h5f.FileID, name: str) -> Any:
     return ()
 
 
-def _shard(mappings: Any, number: int) -> Shard:
+def _shard(mappings: Any, number: int) -> ShardRows:
     """Raises ``ValueError`` unless it maps whole rows to whole rows, and a fixed number of them."""
     file, name = mappings.get_virtual_filename(number), mappings.get_virtual_dsetname(number)
     space, source = mappings.get_virtual_vspace(number), mappings.get_virtual_srcspace(number)
@@ -152,7 +156,7 @@ def _shard(mappings: Any, number: int) -> Shard:
     start, stop = _whole_rows(space, space.shape[1:])
     is_all = source.get_select_type() == h5s.SEL_ALL
     first = None if is_all else _whole_rows(source, space.shape[1:])[0]
-    return Shard(start, stop, file, "/" + name.lstrip("/"), first)
+    return ShardRows(start, stop, file, "/" + name.lstrip("/"), first)
 
 
 def _whole_rows(space: Any, row_shape: tuple[int, ...]) -> tuple[int, int]:

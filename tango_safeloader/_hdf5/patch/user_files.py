@@ -17,7 +17,7 @@ from tango_safeloader._hdf5 import catalog
 from tango_safeloader._hdf5.external_files import path_of_file
 from tango_safeloader._hdf5.hdf5_file import FOREIGN, HDF5File, opening_key
 from tango_safeloader._hdf5.io import file_version, open_files
-from tango_safeloader._hdf5.io.file_bytes import Descriptor, FileBytes
+from tango_safeloader._hdf5.io.file_bytes import FileBytes, HeldFile
 from tango_safeloader._hdf5.io.file_version import LEFT_TO_H5PY, FileVersion, locks_files
 from tango_safeloader._hdf5.patch.methods import StoredObject
 from tango_safeloader._hdf5.patch.shards import Shards
@@ -42,7 +42,7 @@ class UserFile(HDF5File):
     options: dict[str, Any]
     _real: h5py.File | None = None
     _handed_out = False
-    _descriptor: Descriptor | None = None
+    _descriptor: HeldFile | None = None
     """By which it stays the file that was opened, until HDF5 holds that for good."""
 
     @staticmethod
@@ -54,7 +54,7 @@ class UserFile(HDF5File):
 
     @cached_property
     def shards(self) -> Shards | None:  # type: ignore[override]
-        is_by_path = self.over is None and self.options.keys() <= {"swmr", "libver"}
+        is_by_path = self.file_object is None and self.options.keys() <= {"swmr", "libver"}
         return Shards(partial(open_later, options=self.options)) if is_by_path else None
 
     def identifier(self) -> h5f.FileID:
@@ -109,7 +109,7 @@ class UserFile(HDF5File):
 
     def _way_in(self) -> tuple[Any, dict[str, Any]]:
         """A name and options by which h5py gets the file that was opened, wherever that is now."""
-        if self.over is not None or (held := self._descriptor) is None:
+        if self.file_object is not None or (held := self._descriptor) is None:
             return self.name, self.options
         status = os.fstat(held.number)
         moved_to = os.path.realpath(f"/proc/self/fd/{held.number}")
@@ -128,14 +128,11 @@ class UserFile(HDF5File):
             through_hdf5 = f"/proc/self/fd/{handle}"
             found = file_version.find(self.path, wait=True)
             if not found.is_at(handle) and os.path.exists(through_hdf5):
-                found = file_version.find(self.path, True, Descriptor(through_hdf5))
+                found = file_version.find(self.path, True, HeldFile(through_hdf5))
             return found if found.is_at(handle) else LEFT_TO_H5PY
         found = file_version.find(self.path, True, self._descriptor)
         self._descriptor = found.descriptor or self._descriptor
         return found
-
-    def _is_open(self) -> bool:
-        return self._real is not None
 
     def _drop(self) -> None:
         if self._descriptor is not None:
@@ -185,7 +182,7 @@ def open_later(name: Any, options: dict[str, Any]) -> UserFile | None:
         file.locks = locks_files(options.get("locking"))
         file.has_chunk_cache = not _CHUNK_CACHE_OPTIONS.isdisjoint(options)
     if raw is not None:
-        file.over, file.locks = raw, False
+        file.file_object, file.locks = raw, False
     if (
         known.enter(file.token, locks := file.locks)
         and (locks or not UserFile.may_have_writers)  # No lock would tell of such a writer.

@@ -112,10 +112,11 @@ class Fetcher:
             items: list[Any] = []
             notes, recalled = self.ahead.pending
             try:
-                for index in indices:
-                    items.append(dataset[index])
-                    if notes or recalled:
-                        self.ahead.learn(indices, len(items) - 1)
+                with self.ahead:
+                    for index in indices:
+                        items.append(dataset[index])
+                        if notes or recalled:
+                            self.ahead.learn(indices, len(items) - 1)
             except Exception as error:
                 return Outcome(fatal=self._blame_sample(error, index))
             return items

@@ -16,7 +16,10 @@ _LISTS = (list, tuple, range, np.ndarray)
 
 
 class LookAhead:
-    """It does nothing until some storage has proved slow. ``key`` is the loader's, in any epoch."""
+    """Starts the reads of coming samples, once some storage has proved slow.
+
+    ``key`` stands for the loader, in any epoch.
+    """
 
     def __init__(self, dataset: Any, key: int) -> None:
         self._dataset, self._forecast = dataset, forecast.Forecast(key)
@@ -27,12 +30,19 @@ class LookAhead:
         """The indices of the batches after the present one."""
 
     def begin_batch(self, indices: Sequence[Any]) -> None:
-        forecast.notes.clear()
         if pace.slow:
             listed = (each for each in (indices, *self.coming) if isinstance(each, _LISTS))
             batches = {repr([*batch[:2], *batch[-2:]]): batch for batch in listed}
             self._expect([batch for key, batch in batches.items() if key not in self._expected])
             self._expected = set(batches)
+
+    def __enter__(self) -> None:
+        """Around the reading of a batch's items."""
+        forecast.in_batch = True
+
+    def __exit__(self, *_: Any) -> None:
+        forecast.in_batch = False
+        forecast.notes.clear()
 
     def learn(self, indices: Sequence[Any], place: int) -> None:
         """From what the item at that place in the batch has read."""

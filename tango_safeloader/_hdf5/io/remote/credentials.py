@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import xxhash
 
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
-_USER = re.compile(r"(?<=://)[^/?#]*@")
-_QUERY = re.compile(r"(https?://[^?#]*)\?((?:(?!::).)*)")
-_SIGNING = re.compile(
-    r"x-amz-|x-goog-|sig|token|secret|pass|cred|auth|expires|policy|access|api|key-pair|^s\w{1,4}$",
-    re.IGNORECASE,
+# A password may have a slash.
+_USER = re.compile(r"(?<=://)(?:[^/?#]*|[^/?#:]*:(?!\d*/|:)[^?#]*?)@")
+_QUERY = re.compile(r"(https?://[^?#]*|://[^?#]*(?=\?[\w.-]+=))\?((?:(?!::).)*)")
+_SIGNING = (
+    r"x-(amz|goog)-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
+    r"|(access_|auth_)?token|api_?key|password"
 )
+_SIGNING_OF_AZURE = r"sig|s[vestrp]|spr|srt|sip|sk[a-z]+"
 """The names of a query's parameters that change from one signing to the next."""
 _SHORTEST_SECRET = 4
 
@@ -40,7 +42,9 @@ def public(url: str) -> str:
     """Without its user and password. Of a query, only a digest of what chooses the object stays."""
 
     def without_query(match: re.Match[str]) -> str:
-        kept = [each for each in match[2].split("&") if not _SIGNING.search(each.split("=")[0])]
+        pairs = [(each.split("=")[0].lower(), each) for each in match[2].split("&")]
+        signing = f"{_SIGNING}|{_SIGNING_OF_AZURE}" if "sig" in dict(pairs) else _SIGNING
+        kept = [each for name, each in pairs if not re.fullmatch(signing, name)]
         return match[1] + (f"#{xxhash.xxh3_64_hexdigest('&'.join(kept).encode())}" if kept else "")
 
     return _QUERY.sub(without_query, _USER.sub("", url))

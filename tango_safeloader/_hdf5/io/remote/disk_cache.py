@@ -33,7 +33,7 @@ _MAX_UNCOUNTED = 16 << 20  # What one process may write between two counts of th
 
 
 class CachedObject:
-    """Where the disk has no room or cannot be written, it holds nothing, and raises no error."""
+    """One object's file in the cache. Where the disk cannot be written, it holds nothing."""
 
     descriptor = -1
 

@@ -72,6 +72,8 @@ def read(wanted: RemoteObject, start: int, end: int) -> bytes:
             _, size, tag = _look(wanted.url, access)  # Afterwards, so that it vouches for the data.
         if size != wanted.size or tag not in (wanted.tag, None):
             raise HandleError(f"{wanted.url} has changed since it was opened. Run again.")
+        if len(data) == size > end - start:
+            raise HandleError(f"The server of {wanted.url} ignores ranges. Download it.")
         if len(data) != end - start:
             raise ConnectionError(f"it gave {len(data):,} bytes in place of {end - start:,}")
         return data
@@ -137,6 +139,7 @@ def _attempts(access: Access, call: Callable[[], T]) -> T:
             if isinstance(error, FileNotFoundError) or status == 404:
                 raise MissingObject(f"There is no object {url}.") from None
             is_refusal = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+            is_refusal |= isinstance(error, TypeError)  # An option that the driver does not know.
             is_final = is_refusal or (status < 500 and status not in (408, 429))
             cause = credentials.without_secrets(f"{type(error).__name__} {error}", access).strip()
         if is_final or pause is None:  # Out here, so that the error has no context with secrets.
