@@ -8,7 +8,8 @@ import hdf5plugin  # noqa: F401  (Before netCDF4, whose Blosc filter HDF5 would 
 import numpy as np
 import psutil
 import pytest
-from harness import Project
+from harness import Project, common_environment
+from warm_start import WarmStart
 
 # Without keys and an endpoint, an AWS client would ask a metadata address and the real service.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
@@ -18,7 +19,7 @@ os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "project" in item.fixturenames:  # Each new interpreter takes seconds to import torch.
+        if "project" in item.fixturenames:
             item.add_marker("slow")
 
 
@@ -32,8 +33,17 @@ def private_settings(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("TANGO_SAFELOADER_NUM_WORKERS", raising=False)
 
 
+@pytest.fixture(scope="session")
+def warm_starts():
+    if sys.platform == "linux" and "TEST_COLD_START" not in os.environ:
+        Project.warm_starts = [WarmStart(common_environment()) for _ in range(2)]
+    yield
+    while Project.warm_starts:
+        Project.warm_starts.pop().close()
+
+
 @pytest.fixture
-def project(tmp_path, request):
+def project(tmp_path, request, warm_starts):
     """An empty folder in which to run real commands. They must leave nothing behind."""
     project = Project(tmp_path, request.path.parent / "programs")
     yield project

@@ -39,7 +39,28 @@ def wait_until(condition, seconds=300):
         time.sleep(0.05)
 
 
+def common_environment():
+    return {
+        **os.environ,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONUTF8": "1",
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+
+
+def installed(command):
+    """With a script of this environment in place of its name."""
+    if command[0] in ("tango", "tango-safeloader", "torchrun"):
+        python = [sys.executable] if os.name == "posix" else []
+        command = (*python, Path(sys.executable).with_name(command[0]), *command[1:])
+    return list(map(str, command))
+
+
 class Project:
+    warm_starts = []
+    """They take turns, so that two commands in a row differ in their hashes and addresses."""
+
     def __init__(self, folder, programs=None):
         self.folder = folder
         self.programs = programs
@@ -64,24 +85,20 @@ class Project:
     def config(self, name="config.json", /, **steps):
         return self.write(name, json.dumps({"steps": steps}))
 
-    def start(self, *command, cwd=None, env=(), **options):
-        environment = {
-            **os.environ,
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    def environment(self, more):
+        return {
+            **common_environment(),
             "PYTHONPATH": os.pathsep.join([str(self.folder), str(SUPPORT)]),
-            "PYTHONUTF8": "1",
             "TMPDIR": str(self.temporary),
-            "OMP_NUM_THREADS": "1",
-            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
             "TEST_MARK": self.mark,
             "TEST_PIDS": str(self.folder / "pids"),
-            **dict(env),
+            **{name: str(value) for name, value in dict(more).items()},
         }
+
+    def start(self, *command, cwd=None, env=(), **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
-        if command[0] in ("tango", "tango-safeloader", "torchrun"):
-            command = (Path(sys.executable).with_name(command[0]), *command[1:])
         return subprocess.Popen(
-            list(map(str, command)), cwd=cwd or self.folder, env=environment, **pipes | options
+            installed(command), cwd=cwd or self.folder, env=self.environment(env), **pipes | options
         )
 
     def finish(self, process, fails=False):
@@ -92,8 +109,18 @@ class Project:
         assert bool(process.returncode) == fails, output
         return output
 
-    def run(self, *command, fails=False, **options):
-        return self.finish(self.start(*command, **options), fails)
+    def run(self, *command, fails=False, cwd=None, env=(), cold=False, **options):
+        """`cold` is for a test of what happens as the interpreter starts or imports."""
+        command, environment, starts = installed(command), self.environment(env), self.warm_starts
+        may_share = starts and not cold and options.keys() <= {"stderr"}
+        if not (may_share and starts[0].can_run(command, environment)):
+            return self.finish(self.start(*command, cwd=cwd, env=env, **options), fails)
+        starts.reverse()
+        errors_to = os.devnull if options else None
+        pipe = self.temporary / "output"
+        status, output = starts[0].run(command, cwd or self.folder, environment, errors_to, pipe)
+        assert bool(status) == fails, output
+        return output
 
     def python(self, code, *arguments, name="script.py", **options):
         return self.run(sys.executable, self.write(name, code), *arguments, **options)
