@@ -45,7 +45,9 @@ def mounted(folder: Path, delay: float, caches_stats: bool = True) -> Iterator[M
         point.mkdir()
         shared = np.memmap(counts, np.int64, "w+", shape=len(_COUNTED) + 1)
         settings = map(str, (round(delay * 1e6), 3600 * caches_stats))
-        with subprocess.Popen([program, folder, point, counts, *settings]) as server:
+        command = [program, folder, point, counts, *settings]
+        # FUSE's watchdog complains when it finds the folder already unmounted.
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
             try:
                 while not point.is_mount():
                     if server.poll() is not None:

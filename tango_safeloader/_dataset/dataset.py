@@ -79,6 +79,8 @@ class HDF5Dataset(ColumnarDataset):
         opened = spec.open(paths, chooser)
         chooser.require_all_matched()
         (self._hdf5,) = made_ready({"": replace(opened, crop=spec.crop)}).values()
+        if where or table or any(each.classes or each.normalize for each in spec.fields.values()):
+            opened.sources.require_same_content()
         log_unused_rows(self._hdf5)
 
     def __len__(self) -> int:
@@ -133,6 +135,7 @@ class HDF5Dataset(ColumnarDataset):
             )
         uncropped = replace(table, crop=None)
         made = make_splits(dict.fromkeys(wanted, uncropped), wanted, rule, Chooser())
+        table.sources.require_same_content()
         parts = {}
         for name, part in with_figures(made, measure(made)).items():
             if (

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -40,6 +40,8 @@ class StepDefaults:
     """Whether ``seed`` becomes the one that the step gives to ``torch.manual_seed``."""
     splits_rows: bool = False
     """Whether all ranks read each loader in step, so that it splits even if it does not shuffle."""
+    note_dataset: Callable[[Any], Any] = id
+    """Is told the dataset of each safe loader."""
 
     def next_seed(self) -> int:
         with _lock:

@@ -47,6 +47,7 @@ def present_options(
 
 def take_from_step(options: dict[str, Any], step: StepDefaults) -> None:
     """Fill in the options that are ``None``."""
+    step.note_dataset(options["dataset"])
     defaults = dict(step.worker_options)
     if options["multiprocessing_context"] is not None:
         defaults.pop("start_method", None)

@@ -26,6 +26,7 @@ from tango_safeloader._pickling.check.dry_run import DryRun
 from tango_safeloader._pickling.modules import Imports
 from tango_safeloader._steps.arguments import bind_loaders
 from tango_safeloader._steps.base import CheckedStep, run_parameters, with_defaults
+from tango_safeloader._steps.files_read import FilesRead, refuse_if_changed
 from tango_safeloader._steps.validation import DEFAULT, StepKeys, plan_step
 from tango_safeloader._steps.waiting import log_waiting
 from tango_safeloader._util import object_graph
@@ -76,6 +77,14 @@ class SafeLoaderStep(CheckedStep[T]):
             refuse_unknown(options, KEYS, "loader option")
             return SafeDataLoader(dataset, **options)
 
+    def result(self, workspace: Any = None, needed_by: Step[Any] | None = None) -> T:
+        refuse_if_changed(self, workspace)
+        return super().result(workspace, needed_by)
+
+    def ensure_result(self, workspace: Any = None) -> None:
+        refuse_if_changed(self, workspace)
+        super().ensure_result(workspace)
+
     def _step_keys(self, kwargs: Mapping[str, Any]) -> StepKeys:
         return StepKeys.read(self._given_keys, with_defaults(type(self), kwargs))
 
@@ -113,16 +122,21 @@ class SafeLoaderStep(CheckedStep[T]):
         # Only the call of run() is wrapped, since this method also runs the steps upstream.
         if "run" in vars(self):
             return super()._run_with_work_dir(workspace, needed_by)
-        run = self.run
-        vars(self)["run"] = functools.wraps(run)(functools.partial(self._run_safely, run))
+        run, files = self.run, FilesRead()
+        vars(self)["run"] = functools.wraps(run)(functools.partial(self._run_safely, run, files))
         try:
-            return super()._run_with_work_dir(workspace, needed_by)
+            result = super()._run_with_work_dir(workspace, needed_by)
+            files.record(self, workspace)
+            return result
         finally:
             del vars(self)["run"]
             self._defaults = None
 
-    def _run_safely(self, run: Callable[..., Any], /, **kwargs: Any) -> Any:
+    def _run_safely(self, run: Callable[..., Any], files: FilesRead, /, **kwargs: Any) -> Any:
         defaults = self._defaults = self._defaults_for(kwargs)
+        if self.cache_results:
+            defaults.note_dataset = files.add
+            files.add([value for name, value in kwargs.items() if "dataset" in name])
         kwargs = {name: bind_loaders(value, name, defaults) for name, value in kwargs.items()}
         started = time.perf_counter()
         with running(defaults):

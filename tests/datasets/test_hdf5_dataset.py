@@ -195,8 +195,7 @@ def test_the_file_can_be_written_after_construction_and_after_close(tmp_path, st
     for value in (7, 8):
         with h5py.File(path, "r+") as file:
             file["scans/images"][0] = value
-        with pytest.warns(SafeLoaderWarning, match="modified"):
-            assert dataset._read_batch(np.array([0]))["x"][0, 0] == value
+        assert dataset._read_batch(np.array([0]))["x"][0, 0] == value
         dataset.close()
 
 
@@ -221,7 +220,6 @@ def corrupt(path):
 
 
 @STORAGE
-@pytest.mark.filterwarnings("ignore:.*was modified")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     ("damage", "message"),
@@ -247,7 +245,6 @@ def test_a_file_that_is_lost_between_epochs(tmp_path, storage, workers, damage, 
         assert str(path) in str(caught.value)
 
 
-@pytest.mark.filterwarnings("ignore:.*was modified")
 def test_a_dataset_that_changed_shape_is_refused(path):
     dataset = HDF5Dataset(path, "labels")
     with h5py.File(path, "r+") as file:

@@ -19,7 +19,7 @@ import torch
 from tango.common.det_hash import det_hash
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader
-from tango_safeloader._util.errors import HandleError, InputError, SafeLoaderWarning
+from tango_safeloader._util.errors import HandleError, InputError
 
 WHERE = {"group": {"origin": "group"}, "row": {"origin": "row"}}
 LENGTHS = {10: 6, 2: 4, 1: 2, 30: 10}
@@ -227,7 +227,6 @@ def test_only_what_is_new_changes_the_stored_form(episodes):
     assert {number for number, _ in new} == {2} and len({*new, released}) == 4
 
 
-@pytest.mark.filterwarnings("ignore:.*was modified")
 def test_a_file_that_is_rewritten_in_place_is_looked_into_again(episodes):
     dataset = open_episodes(episodes, ["step", {"attr": "task"}], window=2)
     assert values(dataset)[0] == [100, 101]
@@ -483,8 +482,8 @@ def test_offsets_may_be_a_vector_with_two_axes_as_in_matlab(tmp_path, shape, axi
     assert dataset._field_lengths("tokens").tolist() == ([3] if window else [2, 0, 4])
 
 
-def test_variable_length_rows_in_another_byte_order_draw_a_warning(tmp_path):
+def test_variable_length_rows_in_another_byte_order_are_refused(tmp_path):
     with h5py.File(path := tmp_path / "ragged.h5", "w") as file:
         file.create_dataset("x", (2,), h5py.vlen_dtype(np.dtype("f4").newbyteorder()))
-    with pytest.warns(SafeLoaderWarning, match="'x' has variable-length rows in another byte"):
+    with pytest.raises(InputError, match="'x' has variable-length rows in another byte"):
         HDF5Dataset(path, "x")

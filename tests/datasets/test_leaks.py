@@ -205,3 +205,32 @@ def test_a_file_that_arrives_is_refused_though_another_key_is_a_reference():
     write("b.h5", x=[2])
     with pytest.raises(InputError, match="appeared or changed since this run began"):
         data.result()
+
+
+def joined(path, *parts):
+    """A virtual dataset `x` of these rows of these files."""
+    sources = [h5py.VirtualSource(name, "x", (10,), "i8")[rows] for name, rows in parts]
+    layout, row = h5py.VirtualLayout((sum(each.shape[0] for each in sources),), "i8"), 0
+    for source in sources:
+        layout[row : (row := row + source.shape[0])] = source
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("x", layout)
+
+
+def test_rows_that_a_virtual_dataset_gives():
+    def splits_of(**keys):
+        return splits(fields=["x"], **keys)
+
+    write("a.h5", x=np.arange(10)), write("b.h5", x=np.arange(10, 20))
+    joined("all.h5", ("a.h5", ...), ("b.h5", np.s_[:4]))
+    joined("rest.h5", ("b.h5", np.s_[4:]))
+    joined("more.h5", ("b.h5", np.s_[3:]))
+    apart = splits_of(splits={"train": "all.h5", "test": "rest.h5"})
+    assert columns(apart) == {"train": list(range(14)), "test": list(range(14, 20))}
+    for test, count in (("b.h5", 4), ("more.h5", 1), ("a.h5", 10)):
+        with pytest.raises(InputError, match=f"have {count} rows in common.*also .*{test}"):
+            splits_of(splits={"train": "all.h5", "test": test})
+    with pytest.raises(InputError, match="rows in common"):
+        splits_of(path=["all.h5", "a.h5"], split_by="file", splits={"train": 0.5, "test": 0.5})
+    rest = splits_of(path="all.h5", splits={"train": 1.0, "test": {"path": "b.h5"}})
+    assert sorted(columns(rest)["train"]) == list(range(10))

@@ -235,7 +235,6 @@ def test_a_member_pickles_alike_whatever_was_read():
     assert pickle.loads(pickle.dumps(file["x"].attrs))["unit"] == "m"
 
 
-@pytest.mark.filterwarnings("ignore:.*was modified")
 def test_a_proxy_follows_its_file_as_it_changes():
     make.h5().close()
     rows = lazy(h5py.File, "a.h5")["x"]

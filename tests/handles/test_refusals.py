@@ -247,11 +247,11 @@ def test_a_cached_result_refuses_another_size(stored):
         reads()
 
 
-def test_a_cached_result_warns_of_another_time(stored):
+def test_a_cached_result_with_no_digest_refuses_another_time(stored):
     path, reads = stored
     os.utime(path, (1, 1))
-    with pytest.warns(SafeLoaderWarning, match="modified"):
-        assert reads()
+    with pytest.raises(HandleError, match="was modified"):
+        reads()
 
 
 def test_a_cached_result_accepts_a_restored_copy(stored):

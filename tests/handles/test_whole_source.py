@@ -108,14 +108,13 @@ def test_a_compressed_stream_is_copied_only_if_it_began_at_the_start(library, do
             assert stream.read() == second[done:]
 
 
-@pytest.mark.filterwarnings("ignore:.*was modified")
 @pytest.mark.parametrize("opened_before", [False, True])
 def test_changes_of_a_dead_sqlite_writer_are_never_read(opened_before):
     with closing(sqlite3.connect("log.db")) as connection:
         connection.execute("CREATE TABLE log (state, text)")
         connection.executemany("INSERT INTO log VALUES ('kept', ?)", [("a" * 900,)] * 500)
         connection.commit()
-        reader = pickle.loads(pickle.dumps(connection))
+        reader = copy.deepcopy(connection)
     query = "SELECT DISTINCT state FROM log"
     if opened_before:
         assert reader.execute(query).fetchall() == [("kept",)]

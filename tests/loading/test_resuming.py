@@ -15,7 +15,7 @@ from torchdata.stateful_dataloader.stateful import Stateful
 
 from tango_safeloader import BlockShuffleSampler, SafeDataLoader, SafeLoaderStep
 from tango_safeloader._loader.samplers.by_field import BalancedSampler, BucketBatchSampler
-from tango_safeloader._util.errors import InputError, SafeLoaderWarning
+from tango_safeloader._util.errors import InputError
 
 ROWS = range(14)
 pytestmark = pytest.mark.filterwarnings("error::tango_safeloader._util.errors.SafeLoaderWarning")
@@ -303,16 +303,19 @@ def test_a_state_that_does_not_fit_is_refused():
     assert len(list(other)) == 2
 
 
-def test_a_sampler_that_cannot_be_repeated_draws_a_warning():
+def test_a_sampler_that_cannot_be_repeated_is_refused_within_its_epoch():
     class Entropy:
         def __iter__(self):
             return iter(np.random.default_rng().permutation(1000))
 
     loader = SafeDataLoader(range(1000), 100, sampler=Entropy())
     next(iter(loader))
-    loader.load_state_dict(loader.state_dict())
-    with pytest.warns(SafeLoaderWarning, match="does not repeat the order"):
-        assert len(list(loader)) == 9
+    loader.load_state_dict(state := loader.state_dict())
+    with pytest.raises(InputError, match="does not repeat the order"):
+        list(loader)
+    loader.load_state_dict(state)
+    loader.set_epoch(1)
+    assert len(list(loader)) == 10
 
 
 class Stream(data.IterableDataset):

@@ -2,6 +2,7 @@ import itertools
 import multiprocessing
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ import toy
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tango_safeloader import SafeDataLoader, portable
-from tango_safeloader._util.errors import SafeLoaderWarning
+from tango_safeloader._loader.seeds import seeding
+from tango_safeloader._util.errors import InputError, SafeLoaderWarning
 
 pytestmark = [
     pytest.mark.usefixtures("no_leaks"),
@@ -189,3 +191,13 @@ def test_two_threads_get_what_each_would_get_alone():
     with ThreadPoolExecutor(4) as threads:
         together = list(threads.map(lambda job: epochs(5, **job), jobs))
     assert together == [epochs(5, seed=job["seed"]) for job in jobs]
+
+
+def test_a_loader_that_waits_too_long_for_its_turn_mixes_no_draws(monkeypatch):
+    def read_another_in_a_thread(rows):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(list, SafeDataLoader(range(2), seed=2)).result()
+
+    monkeypatch.setattr(seeding, "_LOCK_SECONDS", 0.05)
+    with pytest.raises(InputError, match="Give either of them workers"):
+        list(SafeDataLoader(range(2), seed=1, collate_fn=read_another_in_a_thread))

@@ -14,7 +14,7 @@ from tango.workspaces import LocalWorkspace
 
 from tango_safeloader import HDF5Dataset
 from tango_safeloader._steps.hdf5.hdf5_step import HDF5Step
-from tango_safeloader._util.errors import HandleError, SafeLoaderWarning
+from tango_safeloader._util.errors import HandleError
 
 pytestmark = pytest.mark.filterwarnings("error::tango_safeloader._util.errors.SafeLoaderWarning")
 
@@ -135,7 +135,7 @@ def test_a_path_from_an_uncached_step_is_asked_for_again_and_checked(old, monkey
     relocate(old, shutil.copy2, monkeypatch)
     assert result() == [1, 2]
     rewrite([5, 6])
-    with pytest.warns(SafeLoaderWarning, match="new.a.h5 was modified"):
+    with pytest.raises(HandleError, match=r"new.a\.h5 was modified"):
         result()
     rewrite(range(500))
     with pytest.raises(HandleError, match=r"new.a\.h5 has .* bytes"):
@@ -150,7 +150,7 @@ def test_without_the_config_only_files_in_the_workspace_are_followed(old, monkey
     workspace = LocalWorkspace("workspace")
     made, outside = (workspace.step_cache[workspace.step_info(step.unique_id)] for step in steps)
     assert numbers(made.values()) == [1, 2, 3, 4]
-    with pytest.warns(SafeLoaderWarning, match="old.*was modified"):
+    with pytest.raises(HandleError, match=r"old.*was modified"):
         numbers(outside.values())
 
 

@@ -18,7 +18,6 @@ import torch
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader
 from tango_safeloader._hdf5.chunks.cache import cache_for
 from tango_safeloader._util import machine, shared_memory
-from tango_safeloader._util.errors import SafeLoaderWarning
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -142,7 +141,6 @@ def test_a_private_cache_where_memory_cannot_be_shared(tmp_path, monkeypatch):
     assert not cache_of(dataset).shared and rows_decoded(dataset) > ROWS
 
 
-@pytest.mark.filterwarnings("ignore:.*was modified")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_file_changed_in_place_serves_no_stale_rows(tmp_path, workers):
     path = tmp_path / "a.h5"
@@ -158,14 +156,6 @@ def test_a_file_changed_in_place_serves_no_stale_rows(tmp_path, workers):
         raw.write(b"\x02" * 32)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # As `rsync --inplace -t` may.
     assert [batch["x"][0, 0] for batch in loader] == [2] * 8
-
-
-def test_a_change_is_warned_of(tmp_path):
-    dataset = make(tmp_path)
-    dataset[0]
-    os.utime(tmp_path / "a.h5", (1, 1))
-    with pytest.warns(SafeLoaderWarning, match="modified"):
-        dataset[0]
 
 
 def hold_every_lock(cache, locked):

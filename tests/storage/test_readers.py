@@ -339,15 +339,24 @@ def test_a_proxy_names_its_damaged_file(tmp_path, part):
         lazy(h5py.File, path)["x"][0]
 
 
+def compressed_zeros(megabytes):
+    """A zlib stream, made of one block again and again since compressing would take seconds."""
+    raw = zlib.compressobj(wbits=-15)
+    block = raw.compress(bytes(10**6)) + raw.flush(zlib.Z_FULL_FLUSH)
+    checksum = (megabytes * 10**6 % 65521) << 16 | 1
+    return b"\x78\x9c" + block * megabytes + raw.flush() + checksum.to_bytes(4, "big")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_giant_chunk_is_refused_by_name_where_it_does_not_fit(project, tmp_path):
     with h5py.File(tmp_path / "giant.h5", "w") as file:
         options = dict(maxshape=(None,), compression="gzip")
-        file.create_dataset("giant", (3,), "f8", chunks=(500_000_000,), **options)
+        giant = file.create_dataset("giant", (3,), "f8", chunks=(500_000_000,), **options)
+        giant.id.write_direct_chunk((0,), compressed_zeros(4000))
         file.create_dataset("large", data=[1.0, 2.0, 3.0], chunks=(2_000_000,), **options)
     output = project.script("little_memory.py")
     assert "large: [1.0, 2.0, 3.0]" in output
-    assert "giant: [0.0, 0.0, 0.0]" in output or "giant.h5. Each of its chunks" in output
+    assert "giant.h5. Each of its chunks" in output
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")

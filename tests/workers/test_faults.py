@@ -190,7 +190,6 @@ def corrupt(path):
         file.write(bytes(600))
 
 
-@pytest.mark.filterwarnings("ignore:.*was modified")
 @pytest.mark.parametrize("holder", ["open", "lazy", "HDF5Dataset"])
 @pytest.mark.parametrize(
     ("damage", "cause"),

@@ -14,7 +14,7 @@ import pytest
 from harness import CLEAN
 
 from tango_safeloader import SafeDataLoader, UnpicklableError
-from tango_safeloader._util.errors import SafeLoaderWarning, WorkerError
+from tango_safeloader._util.errors import InputError, WorkerError
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -211,8 +211,8 @@ def test_no_import_comes_after_the_variables_that_it_changes(shop, idioms):
     assert list(loader_of(dataset)) == [[(["extra"], 5)]]
 
 
-def test_a_value_that_only_forks_can_share_draws_a_warning(shop, idioms):
-    with pytest.warns(SafeLoaderWarning, match=r"EPOCH in shop.idioms .* get_context\(\)"):
+def test_a_value_that_only_forks_can_share_is_refused(shop, idioms):
+    with pytest.raises(InputError, match=r"EPOCH in shop.idioms .* get_context\(\)"):
         read(shop, lambda: idioms.EPOCH.value)
 
 

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import h5py
+import xxhash
 
 from tango_safeloader._dataset.files.paths import file_identity, natural_order, path_shown
 from tango_safeloader._handles.proxy import unwrap
@@ -85,6 +86,11 @@ def object_identity(file: h5py.File, name: str, own: Any) -> tuple[Any, Any]:
     if info.fileno != file.id.fileno:
         own = file_identity(os.path.abspath(file[name].file.filename))
     return own, info.objno
+
+
+def identity_of_places(places: list[tuple[Any, Any]]) -> int:
+    """One number for some results of ``object_identity``."""
+    return xxhash.xxh3_64_intdigest(repr(places).encode())
 
 
 def _glob(file: HDF5File, group: str, parts: list[str]) -> Iterator[str]:

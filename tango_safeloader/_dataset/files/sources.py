@@ -22,6 +22,7 @@ from tango_safeloader._dataset.files.lookup import (
 )
 from tango_safeloader._dataset.files.paths import path_shown
 from tango_safeloader._dataset.files.survey import FileSurvey, RowLayout, Track, tracks_of
+from tango_safeloader._dataset.files.virtual_rows import RowSpan, virtual_spans
 from tango_safeloader._dataset.reading.values import is_matlab_text
 from tango_safeloader._handles.kinds.hdf5_proxies import stored_file
 from tango_safeloader._hdf5.chunks.cache import ChunkCache, cache_for
@@ -104,6 +105,7 @@ class Sources:
         self.offsets = np.zeros((len(self.tracks), len(self.groups)), np.int64)
         self.details: dict[str, list[Any]] = {key: [None] * len(self.groups) for key in fields}
         self._identities = np.zeros(len(self.groups), np.uint64)
+        self._may_be_virtual: dict[int, list[str]] = {}
         self.variables: dict[str, dict[int, str]] = {}
         """By a field's key, each set of an AnnData matrix's columns, and a file that has it."""
         self._stored_files: list[HDF5File | None] = [None] * len(files)
@@ -206,6 +208,23 @@ class Sources:
         return self._identities
 
     @cached_property
+    def virtual_spans(self) -> dict[int, list[RowSpan]]:
+        """For each source that is a virtual dataset, the stored rows that it gives."""
+        self.identities()
+        spans = {}
+        for source, names in self._may_be_virtual.items():
+            with opened(self.files[self.file_of[source]]) as file:
+                spans[source] = virtual_spans(file, names)
+        return spans
+
+    def require_same_content(self, digests: Mapping[str, str] | None = None) -> None:
+        """From now on, refuse a file that changes. What was chosen from it would be wrong."""
+        for file in self.files:
+            slot = file._proxy_slot
+            stamps = (each.fixed((digests or {}).get(each.path)) for each in slot.recipe.files)
+            slot.recipe = replace(slot.recipe, files=tuple(stamps))
+
+    @cached_property
     def has_groups(self) -> bool:
         return any(group != "/" for group in self.groups)
 
@@ -268,6 +287,7 @@ class Sources:
         for key, details in survey.details.items():
             self.details[key][sources] = details
         self._identities[sources] = survey.identities
+        self._may_be_virtual |= {sources.start + n: at for n, at in survey.may_be_virtual.items()}
         for key, digest in survey.variables.items():
             self.variables.setdefault(key, {}).setdefault(digest, path_shown(self.files[file]))
         self._versions[file] = survey.version

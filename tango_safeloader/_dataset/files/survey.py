@@ -1,7 +1,6 @@
 """Looking into one file: which sources it has, and whether each suits the fields."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-import xxhash
 
 from tango_safeloader._dataset.fields import Field
 from tango_safeloader._dataset.files import anndata_arrays, conventions
@@ -17,6 +15,7 @@ from tango_safeloader._dataset.files.lookup import (
     find_dataset,
     find_object,
     full_name,
+    identity_of_places,
     listing,
     object_identity,
     place,
@@ -27,7 +26,7 @@ from tango_safeloader._dataset.reading.values import Decoding
 from tango_safeloader._hdf5.arrays import Array
 from tango_safeloader._hdf5.hdf5_file import FOREIGN, HDF5File
 from tango_safeloader._hdf5.io.remote.credentials import is_url
-from tango_safeloader._util.errors import InputError, SafeLoaderWarning, did_you_mean
+from tango_safeloader._util.errors import InputError, did_you_mean
 from tango_safeloader._util.inputs import located
 
 _OFFSETS_AT_ONCE = 1 << 22
@@ -114,6 +113,8 @@ class FileSurvey:
         """Why a new dataset should not be made of this file. A stored one still reads it."""
         self.identities: list[int] = []
         """Equal for sources that read the same rows, by whatever names or links."""
+        self.may_be_virtual: dict[int, list[str]] = {}
+        """By a source's number, its largest fields, if their values are kept elsewhere."""
         self.variables: dict[str, int] = {}
         """By a field's key, a digest of the names of an AnnData matrix's columns."""
         self.linked_names: list[str] = []
@@ -189,7 +190,9 @@ class _Source:
         file, most = self._file.real(), max(self._weights.values(), default=0)
         names = [name for name, weight in self._weights.items() if weight == most]
         places = [object_identity(file, name, own) for name in names or [self._group]]
-        return xxhash.xxh3_64_intdigest(repr(places).encode())
+        if any(self._file.entry(name) is FOREIGN for name in names):
+            self._survey.may_be_virtual[len(self._survey.identities)] = names
+        return identity_of_places(places)
 
     def length(self) -> int:
         confirmed = {rows for label, rows in self._rows.items() if label not in self._doubts}
@@ -272,11 +275,9 @@ class _Source:
                 raise InputError(f"no column {field.column!r}.{hint} {listing(columns, 'columns')}")
             dtype = dtype[field.column]
         if not getattr(h5py.check_vlen_dtype(dtype), "isnative", True):
-            warnings.warn(
-                f"The field {key!r} has variable-length rows in another byte order than this "
-                "machine's, which h5py may read as wrong numbers. Write them in native order.",
-                SafeLoaderWarning,
-                stacklevel=1,
+            raise InputError(
+                f"{field.name!r} has variable-length rows in another byte order than this "
+                "machine's, which h5py reads as wrong numbers. Write them in native order."
             )
         self._dtype, whole = dtype, self._whole or field.whole
         found = conventions.of_dataset(self._file, name, field, dtype, whole, encoding)

@@ -2,35 +2,46 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from tango_safeloader._dataset.files.sources import Sources
+from tango_safeloader._dataset.files.virtual_rows import RowSpan
 from tango_safeloader._dataset.table import Table
 from tango_safeloader._util.errors import InputError
 
 ALLOW = "If that is meant, write allow_overlap: true."
+_ALL_ROWS = 1 << 62
 
 
 def rows_also_in(table: Table, other: Table) -> np.ndarray | None:
     """For each position, whether the other table has a sample on that row. ``None`` if none."""
     ours, theirs = table.sources, other.sources
-    if not np.intersect1d(ours.identities()[_used(table)], theirs.identities()[_used(other)]).size:
+    if not np.intersect1d(_identities(ours, _used(table)), _identities(theirs, _used(other))).size:
         return None
-    same: dict[int, list[int]] = defaultdict(list)
-    for source, identity in enumerate(theirs.identities().tolist()):
-        same[identity].append(source)
+    same: dict[int, list[tuple[int, RowSpan]]] = defaultdict(list)
+    for source, span in _spans(theirs):
+        same[span.identity].append((source, span))
     covered, rows = other.samples.covered(), np.zeros(ours.starts[-1], bool)
-    for source, identity in enumerate(ours.identities().tolist()):
-        for twin in same[identity]:
-            length = min(ours.lengths[source], theirs.lengths[twin])
-            rows[ours.starts[source] :][:length] |= covered[theirs.starts[twin] :][:length]
+    for source, span in _spans(ours):
+        for twin, twins_span in same[span.identity]:
+            start = max(span.there.start, twins_span.there.start)
+            both = range(start, min(span.there.stop, twins_span.there.stop))
+            if both:
+                marked = _part(rows, ours, source, span, both)
+                taken = _part(covered, theirs, twin, twins_span, both)
+                marked |= taken if len(taken) == len(marked) else taken.any()
     return rows
 
 
 def has_twins(table: Table) -> bool:
-    """Whether two of its sources are the same rows."""
-    sources = table.sources
-    return len(sources.groups) > 1 and len(np.unique(sources.identities())) < len(sources.groups)
+    """Whether two of its sources may have the same rows."""
+    if len(table.sources.groups) == 1:
+        return False
+    identities = _identities(table.sources, slice(None))
+    return len(np.unique(identities)) < len(identities)
 
 
 def refuse_overlap(tables: dict[str, Table], apart: set[str], cure: str = "") -> None:
@@ -42,7 +53,7 @@ def refuse_overlap(tables: dict[str, Table], apart: set[str], cure: str = "") ->
             source, row = map(int, one.sources.locate(shared.argmax()))
             what = f"{count:,} samples" if one.sources.whole else f"{count:,} rows"
             where = one.sources.where(source)
-            twins = other.sources.identities() == one.sources.identities()[source]
+            twins = np.isin(other.sources.identities(), _identities(one.sources, [source]))
             aliases = {other.sources.where(n) for n in np.flatnonzero(twins)} - {where}
             raise InputError(
                 f"the splits {first!r} and {second!r} have {what} in common, beginning with "
@@ -53,3 +64,28 @@ def refuse_overlap(tables: dict[str, Table], apart: set[str], cure: str = "") ->
 
 def _used(table: Table) -> np.ndarray | slice:
     return slice(None) if table.sources.concatenate else table.samples.sources
+
+
+def _identities(sources: Sources, used: Any) -> np.ndarray:
+    """Those of some sources, and of the datasets that the virtual ones among them read."""
+    found = sources.identities()[used]
+    if not sources.virtual_spans:
+        return found
+    numbers = np.arange(len(sources.groups))[used].tolist()
+    spans = (span for number in numbers for span in sources.virtual_spans.get(number, ()))
+    return np.append(found, np.array([span.identity for span in spans], np.uint64))
+
+
+def _spans(sources: Sources) -> Iterator[tuple[int, RowSpan]]:
+    for source, identity in enumerate(sources.identities().tolist()):
+        rows = range(_ALL_ROWS if sources.whole else sources.lengths[source])
+        for span in (RowSpan(identity, rows, rows), *sources.virtual_spans.get(source, ())):
+            yield source, span
+
+
+def _part(flags: np.ndarray, sources: Sources, source: int, span: RowSpan, there: range) -> Any:
+    """The view of ``flags``, one for each position, that stands for some stored rows."""
+    own, here = flags[sources.starts[source] :][: sources.lengths[source]], span.here
+    if len(here) == len(span.there):
+        here = here[there.start - span.there.start : there.stop - span.there.start]
+    return own if sources.whole else own[here.start : here.stop]

@@ -1,22 +1,26 @@
 """The identity of a file: enough to tell, later, whether it is still the same one."""
 
 import os
+import shlex
 import sys
-import warnings
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import xxhash
 
+from tango_safeloader._hdf5.io.content_digest import content_digest, known_digest
 from tango_safeloader._hdf5.io.remote import urls
 from tango_safeloader._hdf5.io.remote.credentials import is_url
-from tango_safeloader._util.file_errors import HandleError, Refusal, SafeLoaderWarning
+from tango_safeloader._util.file_errors import HandleError, Refusal
 from tango_safeloader._util.machine import has_stable_inodes, is_local
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _HDF5_STATUS_BYTES = 48  # The part of the superblock that closing a file rewrites.
+_UNKNOWN = "?"
+_HASHED_UNASKED = 2 << 30  # Bytes for one result.
 _FS_IOC_GETVERSION = 0x80087601
 
 
@@ -34,7 +38,10 @@ class Stamp:
     inode: int | None = None
     generation: int | None = None
     digest: str | None = None
-    """Of its content or, for a URL, the server's version tag."""
+    """Of the content that it must have or, for a URL, the server's version tag.
+
+    A live stamp with none follows its file, as h5py would. ``_UNKNOWN`` accepts no change at all.
+    """
     changing: bool = False
     """The file has a writer, so its size and time may move while workers read it."""
     hdf5: bool = False
@@ -86,14 +93,36 @@ class Stamp:
                 f"{self.path} was truncated from {self.size:,} to {now.size:,} bytes "
                 "after it was opened."
             )
-        if (now.stored().digest != self.digest) if self.digest else now.mtime_ns != self.mtime_ns:
-            warnings.warn(
-                f"{self.path} was modified after this handle to it was made, "
-                "so it may hold other data.",
-                SafeLoaderWarning,
-                stacklevel=2,
-            )
-        return now
+        if self.inode is not None and not self.digest:
+            return now
+        if not self._has_same_content(now):
+            raise HandleError(self._modified())
+        return now.fixed(self.digest)
+
+    def fixed(self, digest: str | None = None) -> "Stamp":
+        """One that refuses other content. With no digest, a change of time counts as that."""
+        if self.changing or is_url(self.path):
+            return self
+        return replace(self, digest=digest or self.digest or _UNKNOWN)
+
+    def _has_same_content(self, now: "Stamp") -> bool:
+        if self.mtime_ns is None:  # It was stored while it had a writer.
+            return now.stored().digest == self.digest
+        if now.size != self.size:
+            return False
+        is_known = self.digest not in (None, _UNKNOWN)
+        # Some tools restore a file's time, so a stored digest is checked where that is quick.
+        is_quick = self.inode is None and (self.size or 0) <= _HASHED_UNASKED
+        if now.mtime_ns == self.mtime_ns and not (is_known and is_quick):
+            return True
+        return is_known and content_digest(self.path) == self.digest
+
+    def _modified(self) -> str:
+        cure = "Restore it, or make the dataset or run the step that opened it again."
+        if self.mtime_ns and self.digest in (None, _UNKNOWN):
+            time = "{}.{:09}".format(*divmod(self.mtime_ns, 10**9))
+            cure += f" If it was only copied or touched: touch -d @{time} {shlex.quote(self.path)}"
+        return f"{self.path} was modified after this dataset or result was made of it. {cure}"
 
     def _is_same_file(self, now: "Stamp") -> bool:
         if (now.inode, now.generation) == (self.inode, self.generation):
@@ -103,15 +132,38 @@ class Stamp:
 
     def stored(self) -> "Stamp":
         """The form of a live stamp that goes into caches and step ids."""
-        stamp = replace(self, inode=None, generation=None)
+        if is_url(self.path):
+            return self
+        stamp = replace(self, inode=None, generation=None, digest=None)
         if self.changing and self.hdf5:
             # Closing the file will move its time, so its content identifies it instead.
             digest = _hdf5_digest(self.path, self.size, self.mtime_ns, _stat(self.path).st_ctime_ns)
             return replace(stamp, mtime_ns=None, digest=digest)
-        return stamp
+        budget = for_cache.get()
+        return budget.with_digest(stamp) if budget else stamp
 
     def as_json(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if v is not None and v is not False}
+
+
+class DigestBudget:
+    """Gives the stamps of one result their digests, so that a copy of a file is known as that."""
+
+    def __init__(self) -> None:
+        self._bytes_left = _HASHED_UNASKED
+
+    def with_digest(self, stamp: Stamp) -> Stamp:
+        # Not for a database: a second open and close would drop this process's locks on it.
+        if stamp.changing or stamp.size is None or not os.path.isfile(stamp.path):
+            return stamp
+        if not (digest := known_digest(stamp.path)) and stamp.size <= self._bytes_left:
+            self._bytes_left -= stamp.size
+            digest = content_digest(stamp.path)
+        return replace(stamp, digest=digest)
+
+
+for_cache: ContextVar[DigestBudget | None] = ContextVar("for_cache", default=None)
+"""Set while Tango's cache writes a result. A stamp in a step's id has no such digest."""
 
 
 def path_of(name: Any, descriptor: int | None = None) -> str:

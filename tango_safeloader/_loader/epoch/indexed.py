@@ -4,7 +4,6 @@ import copy
 import itertools
 import logging
 import sys
-import warnings
 from collections.abc import Iterator, Sized
 from contextlib import suppress
 from typing import Any
@@ -21,7 +20,7 @@ from tango_safeloader._loader.reading.failures import Failure, PackedError
 from tango_safeloader._loader.reading.task import Outcome, Task
 from tango_safeloader._loader.seeds.seeding import derive, draw_seed
 from tango_safeloader._loader.wrappers import show_indices
-from tango_safeloader._util.errors import SafeLoaderWarning, SampleError
+from tango_safeloader._util.errors import InputError, SampleError
 
 logger = logging.getLogger("tango_safeloader")
 
@@ -156,12 +155,11 @@ class IndexedEpoch(Epoch):
         checked, digest = self._expected or (None, None)
         for position, indices in numbered:
             if position == checked and _digest(indices) != digest:
-                warnings.warn(
+                raise InputError(
                     "The sampler does not repeat the order that it had when the state was saved, "
-                    "so this epoch will miss some samples and repeat others. Give the loader a "
-                    "seed, and have the sampler draw from a global generator or one that it holds.",
-                    SafeLoaderWarning,
-                    stacklevel=2,
+                    "so this epoch would miss some samples and repeat others. Give the loader a "
+                    "seed, have the sampler draw from a global generator or one that it holds, "
+                    "and start again. Or go on with the next epoch, by set_epoch()."
                 )
             if position >= start and position not in done:
                 yield position, indices

@@ -2,7 +2,6 @@
 
 import pickle
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,7 +14,7 @@ import xxhash
 from tango_safeloader._loader.contents import Contents
 from tango_safeloader._loader.seeds.first_use import SeededOnFirstUse, can_watch
 from tango_safeloader._loader.seeds.random_stream import global_streams, set_numpy_bits, stream_of
-from tango_safeloader._util.errors import SafeLoaderWarning
+from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.patch import at_fork
 
 _MANY = 16  # Fewer stored generators than this are all seeded for each batch.
@@ -157,12 +156,10 @@ class Streams:
     def call_and_restore(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function``, and leave every generator as it was."""
         lock = _lock
-        if not (locked := lock.acquire(timeout=_LOCK_SECONDS)):
-            warnings.warn(
-                f"A seeded loader in another thread has spent {_LOCK_SECONDS} s on one batch. "
-                "This one goes on, so their random draws will mix. Give either of them workers.",
-                SafeLoaderWarning,
-                stacklevel=2,
+        if not lock.acquire(timeout=_LOCK_SECONDS):
+            raise InputError(
+                f"A seeded loader in another thread has spent {_LOCK_SECONDS} s on one batch, and "
+                "this one would mix its random draws with those. Give either of them workers."
             )
         states = self.save()
         try:
@@ -170,8 +167,7 @@ class Streams:
                 return function(*args)
         finally:
             self.restore(states)
-            if locked:
-                lock.release()
+            lock.release()
 
 
 class PrivateStream:

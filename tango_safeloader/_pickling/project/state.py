@@ -10,7 +10,6 @@ import importlib
 import logging
 import sys
 import types
-import warnings
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import IO, Any
@@ -26,7 +25,7 @@ from tango_safeloader._pickling.project import rebuilding, sendable
 from tango_safeloader._pickling.project.definitions import definition, has_address, home
 from tango_safeloader._pickling.project.reach import CACHED_RESULT, Reach, Variable
 from tango_safeloader._util import object_graph
-from tango_safeloader._util.errors import SafeLoaderWarning
+from tango_safeloader._util.errors import InputError
 
 logger = logging.getLogger("tango_safeloader")
 
@@ -169,12 +168,11 @@ class StatePickler(payload.PayloadPickler):
             assign = rebuilding.assign_if_lacking if sendable.is_idle(value) else rebuilding.assign
             return _Call(assign, owner, name, value)
         if sendable.is_for_forks_only(value):
-            message = (
-                f"{name} in {variable.owner} was made for forked processes only, so each worker "
-                "has one of its own. To share it, make it with tango_safeloader.get_context(), as "
-                "in get_context().Value('i'), or use start_method 'fork'."
+            raise InputError(
+                f"{name} in {variable.owner} was made for forked processes only, so a worker or "
+                "rank that starts clean would have one of its own. Make it with "
+                "tango_safeloader.get_context(), as in get_context().Value('i')."
             )
-            warnings.warn(message, SafeLoaderWarning, stacklevel=1)
         logger.debug("%s of %s cannot be pickled, so workers keep their own", name, variable.owner)
         return _Call(rebuilding.update, owner, name, sendable.parts_of(value, self._can_send))
 

@@ -20,11 +20,12 @@ from tango_safeloader._dataset.splitting import time_order
 from tango_safeloader._dataset.splitting.split_specs import path_of_split
 from tango_safeloader._dataset.splitting.splits import keys_to_measure, measure, with_figures
 from tango_safeloader._handles.recipe import Recipe
+from tango_safeloader._hdf5.io.content_digest import remembered
 from tango_safeloader._hdf5.io.remote.credentials import is_url, scrubbed
 from tango_safeloader._steps.arguments import is_pending, leaves, steps_in
 from tango_safeloader._steps.base import CheckedStep, with_defaults
 from tango_safeloader._steps.hdf5 import relocation, transform_keys
-from tango_safeloader._steps.hdf5.digests import content_digests, remembered, stat_digest
+from tango_safeloader._steps.hdf5.digests import content_digests, stat_digest
 from tango_safeloader._steps.hdf5.hdf5_plan import HDF5Plan, with_text_files
 from tango_safeloader._steps.hdf5.run_files import Pinned, RunFiles
 from tango_safeloader._util.errors import InputError
@@ -86,7 +87,7 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
                 self._files.require_same(_named_files(self.kwargs))
             pinned = self._pinned(given, self._workspace)
             # A step that is not cached may write its files anew for each step that needs them.
-            if all(step.cache_results for step in steps_in(_data_keys(self.kwargs))):
+            if is_fixed := all(step.cache_results for step in steps_in(_data_keys(self.kwargs))):
                 pinned.require_unchanged()
                 if step_id:
                     pinned.agree_with_other_processes(step_id)
@@ -96,6 +97,8 @@ class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
             transforms, datasets = transform_keys.build(given), {}
             for name, part in with_figures(tables, pinned.statistics).items():
                 part = replace(part, made_by=(step_id, name) if step_id else None)
+                if is_fixed:
+                    part.sources.require_same_content(pinned.contents)
                 own = transforms.get(name, transforms[None])
                 datasets[name] = dataset_of(part, wholes[name], own)
                 if first:

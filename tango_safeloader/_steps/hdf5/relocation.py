@@ -19,7 +19,7 @@ from tango.workspaces import LocalWorkspace
 from tango_safeloader._dataset import provenance
 from tango_safeloader._handles.proxy import proxy_for
 from tango_safeloader._handles.recipe import Recipe
-from tango_safeloader._hdf5.io.identity import Stamp
+from tango_safeloader._hdf5.io.identity import DigestBudget, Stamp, for_cache
 from tango_safeloader._util.errors import HandleError
 from tango_safeloader._util.patch import Patch
 
@@ -121,7 +121,11 @@ def _each(access: _Access, items: Iterator[Any]) -> Iterator[Any]:
 def _writing(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def write(cache: LocalStepCache, step: Any, value: Any) -> None:
-        _Access(cache, step).call(stock, cache, step, value)
+        token = for_cache.set(DigestBudget())
+        try:
+            _Access(cache, step).call(stock, cache, step, value)
+        finally:
+            for_cache.reset(token)
 
     return write
 

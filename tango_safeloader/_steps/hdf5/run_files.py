@@ -13,6 +13,7 @@ from tango.executors import MulticoreExecutor
 
 from tango_safeloader._dataset.files.sources import Surveys
 from tango_safeloader._hdf5.io.remote.credentials import is_url
+from tango_safeloader._steps.files_read import refuse_if_changed
 from tango_safeloader._steps.hdf5.digests import content_digests, stat_digest
 from tango_safeloader._steps.hdf5.hdf5_plan import HDF5Plan, Reading
 from tango_safeloader._util.errors import InputError, printable
@@ -102,6 +103,7 @@ def _with_records(stock: Callable[..., Any]) -> Callable[..., Any]:
             os.environ[STEPS_AT_ONCE] = str(min(at_once or 1, len(step_graph)))
             try:
                 for step in step_graph.values():
+                    refuse_if_changed(step, executor.workspace)  # No process runs a cached step.
                     if isinstance(files := getattr(step, "_files", None), RunFiles):
                         step_id = step.unique_id  # This pins the files that the config names.
                         if pinned := files.pinned.get(NO_RESULTS):
