@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-ecosystem matrix lint hooks bench clean
+.PHONY: demo test test-fast test-ecosystem matrix lint docs hooks bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/tango run configs/quickstart.jsonnet -i tango_safeloader
@@ -28,6 +28,10 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/python scripts/reference.py
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/site
 
 hooks: $(VENV)/.installed-test $(VENV)/.installed-lint $(VENV)/.installed-hooks
 	$(BIN)/pre-commit install

@@ -107,7 +107,11 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=5, help="trials of each contender (5)")
     parser.add_argument("--seconds", type=float, default=0.4, help="the length of a trial (0.4)")
-    parser.add_argument("--write-docs", action="store_true", help="update docs/performance.*")
+    parser.add_argument(
+        "--write-docs",
+        action="store_true",
+        help="rewrite the scorecard and the figures of the docs",
+    )
     options = parser.parse_args()
     if options.repeats < 1 or options.seconds <= 0:
         parser.error("--repeats and --seconds must be positive")
@@ -129,6 +133,8 @@ def main() -> None:
     print("", *report.comparisons(rows), report.summary(rows), sep="\n\n")
     if options.write_docs:
         report.write_docs(answers, " ".join([parser.prog, *sys.argv[1:]]))
+    if failed := [row.work for row in rows if row.is_below_floor]:
+        sys.exit("\n  ".join(["Below their floors:", *failed]))
 
 
 if __name__ == "__main__":

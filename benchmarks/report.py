@@ -1,8 +1,7 @@
-"""The table, the chart, and the part of the docs that holds them."""
+"""The scorecard: every result, beside its goal."""
 
 import platform
 import re
-import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -11,18 +10,24 @@ from pathlib import Path
 import h5py
 import psutil
 
+from benchmarks import headlines
 from benchmarks.results import Row, Score
 from tango_safeloader._util.machine import usable_cpus
 
-DOCS = Path(__file__).parents[1] / "docs" / "performance.md"
-_START, _END = "<!-- results: start -->", "<!-- results: end -->"
+SCORECARD = Path(__file__).with_name("SCORECARD.md")
 _PACKAGES = ("ai2-tango", "torch", "numpy", "h5py", "deflate", "h5pickle", "torchdata", "spdl")
 
 
-def answer(question: str, rows: Sequence[Row]) -> str:
+def answer(question: str, rows: Sequence[Row], in_manual: Sequence[Row] = ()) -> str:
     """A heading, and the tables of the rows that answer it."""
     ratios = [
-        (row.work, _score(row.ours, row), _score(row.against, row), _ratio(row), _goal(row))
+        (
+            row.work,
+            _score(row.ours, row),
+            _score(row.against, row),
+            "[In the manual](../docs/performance.md)" if row in in_manual else _ratio(row),
+            _goal(row),
+        )
         for row in rows
         if row.against
     ]
@@ -31,7 +36,7 @@ def answer(question: str, rows: Sequence[Row]) -> str:
         _table(("Work", "Ours", "Against", "Ratio", "Goal"), ratios),
         _table(("Work", "Ours", "Goal"), amounts),
     )
-    return "\n\n".join([f"### {question}", *filter(None, tables)])
+    return "\n\n".join([f"## {question}", *filter(None, tables)])
 
 
 def comparisons(rows: Sequence[Row]) -> list[str]:
@@ -48,7 +53,7 @@ def comparisons(rows: Sequence[Row]) -> list[str]:
             [(row.work, _score(limit, row), _ratio(row, limit)) for row, limit in limits],
         ),
     }
-    return [f"### {question}\n\n{table}" for question, table in tables.items() if table]
+    return [f"## {question}\n\n{table}" for question, table in tables.items() if table]
 
 
 def summary(rows: Sequence[Row]) -> str:
@@ -67,50 +72,20 @@ def machine() -> str:
 
 
 def write_docs(answers: Mapping[str, Sequence[Row]], command: str) -> None:
-    before, rest = DOCS.read_text().split(_START)
-    rows, chart = [row for rows in answers.values() for row in rows], DOCS.with_suffix(".png")
-    _draw([row for row in rows if row.against and row.contest and row.goal], chart)
-    parts = (
+    rows, source = (
+        [row for rows in answers.values() for row in rows],
         f"From `{command}` on {machine()}",
-        summary(rows),
-        *(answer(question, rows) for question, rows in answers.items()),
+    )
+    headlines.write(rows, source)
+    in_manual = list(headlines.chosen(rows).values())
+    parts = (
+        "# Scorecard",
+        source,
+        f"{summary(rows)} [The method](README.md) says what is timed, and why goals are missed.",
+        *(answer(question, rows, in_manual) for question, rows in answers.items()),
         *comparisons(rows),
-        f"![The ratios above, beside their goals]({chart.name})",
     )
-    body = "\n\n".join(parts)
-    DOCS.write_text(f"{before}{_START}\n{body}\n{_END}{rest.split(_END)[1]}")
-
-
-def _draw(rows: Sequence[Row], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 1.2 + 0.42 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    for place, row in enumerate(rows):
-        bars = [(place - 0.19, row.ours, "#1f6fb2", "tango_safeloader")]
-        if row.peers:
-            bars.append((place + 0.19, row.best(row.peers), "#b4b4b4", "best peer"))
-        for height, score, color, label in bars:
-            ratio = row.ratio(score) or 1
-            axes.barh(height, ratio - 1, 0.36, left=1, color=color, label=label)
-            text = _times(_number(ratio)) + ("" if score is row.ours else f" {score.name}")
-            end = max(ratio, 1, (score is row.ours and row.goal) or 1)
-            axes.text(end * 1.08, height, text, va="center", fontsize=8)
-        if row.goal:
-            axes.plot(row.goal, place - 0.19, "|", color="#d1495b", ms=12, mew=2, label="goal")
-    labels = [textwrap.fill(row.work.replace("`", ""), 48) for row in rows]
-    axes.set_yticks(range(len(rows)), labels, fontsize=9)
-    axes.set(
-        xscale="log", xlabel="Times better than the row's baseline", ylim=(len(rows) - 0.4, -0.6)
-    )
-    axes.set_xlim(right=axes.get_xlim()[1] * 3)
-    axes.xaxis.set_major_formatter("{x:,g}")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.spines[["top", "right"]].set_visible(False)
-    handles, names = axes.get_legend_handles_labels()
-    legend = dict(zip(names, handles, strict=True))
-    figure.legend(legend.values(), legend.keys(), loc="outside upper right", ncols=3, frameon=False)
-    figure.savefig(path, dpi=110)
+    SCORECARD.write_text("\n\n".join(parts) + "\n", "utf-8")
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -134,7 +109,8 @@ def _goal(row: Row) -> str:
         return ""
     wanted = _times(f"{row.goal:,.3g}" if row.goal < 100 else f"{row.goal:,g}")
     wanted = wanted if row.against else f"at most {row.goal:,g}"
-    return wanted if row.met else f"**{wanted}, missed**"
+    verdict = "below its floor" if row.is_below_floor else "missed"
+    return wanted if row.met else f"**{wanted}, {verdict}**"
 
 
 def _number(value: float) -> str:

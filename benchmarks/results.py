@@ -23,6 +23,8 @@ class Row:
     limit: Score | None = None
     contest: bool = True
     """Whether ``against`` is a rival, and not a limit or our own result on other data."""
+    floor: float | None = None
+    """Worse than this fails the run. By default it is twice as bad as the goal, as times vary."""
 
     @property
     def more_is_better(self) -> bool:
@@ -37,10 +39,17 @@ class Row:
 
     @property
     def met(self) -> bool | None:
+        return None if self.goal is None else self._reaches(self.goal)
+
+    @property
+    def is_below_floor(self) -> bool:
         if self.goal is None:
-            return None
+            return False
+        return not self._reaches(self.floor or self.goal * (0.5 if self.against else 2))
+
+    def _reaches(self, mark: float) -> bool:
         ratio = self.ratio(self.ours)
-        return self.ours.value <= self.goal if ratio is None else ratio >= self.goal
+        return self.ours.value <= mark if ratio is None else ratio >= mark
 
     def best(self, scores: Sequence[Score]) -> Score:
         return (max if self.more_is_better else min)(scores, key=lambda score: score.value)

@@ -13,17 +13,20 @@ from tango_safeloader._util.errors import InputError
 _UNLABELLED = -100  # torch's loss skips these rows.
 
 
+def _stripes(generator: np.random.Generator, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    labels = generator.integers(4, size=rows)
+    angle = (labels * np.pi / 4)[:, None, None]
+    phase = generator.uniform(0, 2 * np.pi, (rows, 1, 1))
+    y, x = np.mgrid[:16, :16]
+    images = np.sin(x * np.cos(angle) + y * np.sin(angle) + phase)
+    return images + generator.normal(0, 1.5, images.shape), labels
+
+
 class MakeStripes(Step[str]):
     """Writes noisy 16x16 images of stripes at one of four angles, and returns the file's path."""
 
     def run(self, rows: int = 4000) -> str:  # type: ignore[override]
-        generator = np.random.default_rng(0)
-        labels = generator.integers(4, size=rows)
-        angle = (labels * np.pi / 4)[:, None, None]
-        phase = generator.uniform(0, 2 * np.pi, (rows, 1, 1))
-        y, x = np.mgrid[:16, :16]
-        images = np.sin(x * np.cos(angle) + y * np.sin(angle) + phase)
-        images += generator.normal(0, 1.5, images.shape)
+        images, labels = _stripes(np.random.default_rng(0), rows)
         path = (self.work_dir / "stripes.h5").absolute()
         with h5py.File(path, "w") as file:
             file["images"], file["labels"] = images.astype("float32"), labels
@@ -223,3 +226,21 @@ class ReportFolds(Step[None]):
     def run(self, folds: list[dict[str, float]]) -> None:  # type: ignore[override]
         each = [metrics["accuracy"] for metrics in folds]
         print(f"Held-out accuracy: {np.mean(each):.1%} ({', '.join(f'{a:.0%}' for a in each)})")
+
+
+def write_study(path: str) -> None:
+    """The tutorial's file: forty subjects' images of stripes, a tenth of which are only noise."""
+    generator = np.random.default_rng(0)
+    images, labels = _stripes(generator, 4000)
+    quality = generator.random(len(labels))
+    images[quality < 0.1] = generator.normal(0, 1.5, images[quality < 0.1].shape)
+    with h5py.File(path, "x") as file:
+        file["images"] = (128 + 20 * images).clip(0, 255).astype("uint8")
+        file["direction"] = np.array([b"vertical", b"rising", b"horizontal", b"falling"])[labels]
+        file["subject"], file["quality"] = np.arange(len(labels)) // 100, quality
+
+
+if __name__ == "__main__":
+    if os.path.exists("study.h5"):
+        raise SystemExit("study.h5 is there already.")
+    write_study("study.h5")

@@ -33,27 +33,26 @@ from tango_safeloader._util.inputs import located
 
 
 class HDF5Dataset(ColumnarDataset):
-    """Samples from HDF5 files, source after source. An item is a dict of h5py's values.
+    """Samples from HDF5 files, source after source. An item is a dict of its fields' values.
 
-    A *source* is one group of one file. A *sample* is a row of a source, a window of its rows, or
-    all of it. A *field* says what to read for each sample.
-
-    :param paths: A path, URL or glob (its matches are sorted), an open ``h5py.File``, or a list.
+    :param paths: A path, URL or glob, an open ``h5py.File``, or a list of those.
     :param fields: For each key of an item, a dataset's name, as in ``{"x": "images"}``, or a dict
-        with ``name``, ``attr``, ``table`` or ``origin``. A name or a list of names gives keys that
-        are those names.
+        with ``name``, ``attr``, ``table`` or ``origin``. Or a list of names, which are then the
+        keys.
     :param groups: A glob or a list of names: each file's sources. By default, its root.
     :param window: The number of consecutive rows in a sample, or ``"all"``. By default, a row.
     :param stride: The rows from one sample to the next.
-    :param crop: ``{"shape": [64, 64], "at": "center", "random" or "grid", "fields": [...]}`` reads
-        only that region of those fields' last axes.
+    :param crop: The region of a sample to read, as in ``{"shape": [64, 64], "at": "random"}``.
     :param where: The rows to keep, as in ``{"name": "quality", "min": 0.5}``, or a list of those.
-    :param table: ``{"path": "labels.csv", "key": "id", "match": {"name": "id"}}`` joins a table.
+    :param table: A table to join, as in ``{"path": "labels.csv", "key": "id"}``.
     :param concatenate: Whether the sources continue each other, so that windows cross them.
-    :param transform: Called on each item, or a list of functions to call in turn.
-    :param cache_bytes: The most memory for decoded chunks, which workers share. ``"auto"`` is up
-        to a quarter of this rank's available memory, and 0 is no cache.
-    :param storage_options: What fsspec needs to open the URLs among ``paths``.
+    :param transform: A function from an item to an item, or a list of them to call in turn.
+    :param cache_bytes: The most memory for decoded chunks, which workers share. 0 is no cache.
+    :param storage_options: What fsspec needs to open URLs.
+
+    >>> dataset = HDF5Dataset("scans.h5", {"x": "images", "y": "labels"}, window=4)
+    >>> dataset[0]["x"].shape
+    (4, 8, 8)
     """
 
     metadata = Metadata()
@@ -109,13 +108,14 @@ class HDF5Dataset(ColumnarDataset):
         fold: int | None = None,
         allow_overlap: bool = False,
     ) -> dict[str, Any]:
-        """Divide the samples, as the same keys of ``safeloader::hdf5`` do.
+        """Divide the samples, and give a dict of datasets.
 
         :param splits: For each name, a fraction, or a dict with a ``fraction`` or a ``where``, and
             the split's own ``limit``, ``transform``, ``crop`` or ``stride``.
         :param split_by: What the fractions divide: ``"row"``, ``"file"``, ``"group"``, ``"order"``,
             or a field whose equal values stay together, such as ``{"attr": "subject"}``.
-        :param stratify: A field whose classes keep their shares in each split.
+        :param seed: The seed of the division.
+        :param stratify: A field whose classes keep their shares in each split, fold and limit.
         :param folds: Divides what ``splits`` leaves over into ``train`` and ``validation``.
         :param fold: Which of the folds validates, from 0.
         :param allow_overlap: Whether a row may be in two splits.

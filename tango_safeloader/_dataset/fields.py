@@ -68,7 +68,7 @@ class Normalize:
 
 @dataclass(frozen=True)
 class Field:
-    """The keys are those of a config. ``docs/hdf5.md`` says what each means."""
+    """The keys are those of a config. ``docs/reference/data.md`` says what each means."""
 
     name: str | None = None
     dtype: str | None = None

@@ -28,7 +28,11 @@ _WRITE_MODE = re.compile(r"(?:[wxa]|[bt][wxa]|r[bt]?\+)[bts+-]*(?:[:|]\w*)?|appe
 def lazy(opener: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """A proxy for ``opener(*args, **kwargs)``, which each process calls on first use.
 
-    A first argument that names a file is made absolute, and the file is checked before each open.
+    A first argument that names a file is made absolute, and the file is checked before each open. A
+    ``mode`` that writes is refused. Attributes that are set on the proxy carry over.
+
+    >>> len(lazy(h5py.File, "scans.h5")["labels"])
+    100
     """
     if not callable(opener):
         raise InputError(
@@ -52,7 +56,13 @@ def lazy(opener: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def register_handle(type: type[T], describe: Callable[[T], Any]) -> None:
-    """Teach every pickler a third-party type. ``describe(obj)`` returns a ``lazy(...)`` for it."""
+    """Teach every pickler a third-party type. ``describe(obj)`` returns a ``lazy(...)`` for it.
+
+    >>> class Raster:
+    ...     def __init__(self, path):
+    ...         self.path, self.file = path, open(path, "rb")
+    >>> register_handle(Raster, lambda raster: lazy(Raster, raster.path))
+    """
     if not inspect.isclass(type) or not callable(describe):
         raise InputError(f"register_handle() takes a class and a function; got {type!r}.")
 

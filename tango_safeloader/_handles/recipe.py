@@ -1,4 +1,4 @@
-"""Recipes: how to open something, as plain values. ``docs/handles.md`` states the format."""
+"""Recipes: how to open something, as plain values. ``docs/internals.md`` states the format."""
 
 import json
 from collections.abc import Callable, Mapping

@@ -26,10 +26,10 @@ _INT64 = np.dtype(np.int64)
 
 @DataCollator.register("safeloader::collate")
 class SafeCollator(DataCollator[Any]):
-    """Tango's collator for dicts, with numpy values stacked too, and torch's for other items.
+    """The default collator: Tango's for dicts, with numpy values stacked too, and else torch's.
 
     In a dict, tensors, numbers and numpy values become tensors. Ragged arrays and anything else
-    stay lists.
+    stay lists. Python floats stay ``float64`` if one is beyond 2**24, such as a time.
 
     :param nested: Collate dicts inside an item too, as torch does, and not keep them in a list.
     """
@@ -76,9 +76,11 @@ class SafeCollator(DataCollator[Any]):
 class PadCollator(SafeCollator):
     """Pads the first axis of some fields to the batch's longest, and collates the rest as usual.
 
-    For each padded field ``x`` the batch also has ``x_length``, the lengths before padding.
-
+    :param fields: The keys to pad. For each key ``x``, the batch also gets ``x_length``.
     :param value: What to pad with: one number, or a number for each field by its name.
+
+    >>> PadCollator(["x"])([{"x": [7]}, {"x": [8, 9]}])["x"].tolist()
+    [[7, 0], [8, 9]]
     """
 
     def __init__(

@@ -53,7 +53,8 @@ _LATER_OPTIONS = {"verify": None, "fast_hdf5": None, "skip_errors": 0, "shard": 
 class SafeDataLoader(DataLoader, Generic[Item]):
     """torch's ``DataLoader``, for any dataset and any number of workers.
 
-    It takes torch's arguments in torch's order, and:
+    It takes torch's arguments in torch's order, and these. In a ``SafeLoaderStep``, those left at
+    ``None`` come from the step. An error from the dataset keeps its class, and names the sample.
 
     :param num_workers: A count, or ``"auto"`` for this rank's share of the CPUs. With 0, the
         options that concern only workers are ignored.
@@ -61,15 +62,17 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         work. ``"forkserver"`` and ``"spawn"`` always start clean, and ``"fork"`` always forks.
     :param seed: If set, the order and every random draw in the dataset and collator depend only on
         the seed, the epoch, the rank and the batch's position.
-    :param verify: Compare each worker's first batch with the main process's own reading of it.
+    :param verify: Raise if a worker's first batch differs from the main process's reading of it,
+        beyond rounding and what is random. The default is false. A stream is not verified.
     :param fast_hdf5: False leaves all reading of HDF5 files in workers to h5py.
-    :param skip_errors: How many samples an epoch may raise. They are left out and logged.
+    :param skip_errors: How many samples may raise in an epoch, on each rank. They are left out and
+        logged. It needs a map-style dataset.
     :param shard: Whether to split the data among ranks, and a stream's among workers too. By
         default, only a map-style dataset that is shuffled is split.
 
-    In a ``SafeLoaderStep``, options left at ``None`` come from the step.
-
-    >>> loader = SafeDataLoader(dataset, batch_size=32, shuffle=True, seed=1, num_workers=4)
+    >>> loader = SafeDataLoader(range(4), 2, num_workers=2, collate_fn=lambda rows: sum(rows))
+    >>> list(loader)
+    [1, 5]
     """
 
     verify, fast_hdf5, skip_errors = False, True, 0
@@ -154,7 +157,7 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         return self._running.waited_seconds
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch, for the samplers and the dataset too.
+        """Make the next pass that epoch, also for the samplers, the dataset and those inside it.
 
         Without this, each pass is the epoch after the last.
         """
@@ -166,7 +169,10 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         self._running.dataset_epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader is, as plain data for a checkpoint. It may be called at any time."""
+        """Where the loader is, as plain data, in torchdata's protocol. Save each rank's own.
+
+        After the last batch, the rest is empty. Once the loop has ended, it is the next epoch.
+        """
         if self._loaded and self._loaded["started"] and self._loaded["epoch"] == self._epoch:
             return copy.deepcopy(self._loaded)
         passes = self._running

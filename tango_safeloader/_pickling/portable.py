@@ -26,7 +26,12 @@ T = TypeVar("T")
 
 
 def portable(dataset: T) -> T:
-    """A proxy for ``dataset`` that plain ``pickle`` can carry, lambdas and handles included."""
+    """A proxy for ``dataset`` that plain ``pickle`` can carry, lambdas and handles included.
+
+    >>> import pickle
+    >>> pickle.loads(pickle.dumps(portable([lambda: 7])))[0]()
+    7
+    """
     if issubclass(type(dataset), _Portable):
         return dataset
     plain = proxy_for(Recipe("portable", parts=(dataset,), cls=type(dataset)))

@@ -55,10 +55,11 @@ checking_only: ContextVar[bool] = ContextVar("checking_only", default=False)
 class SafeLoaderStep(CheckedStep[T]):
     """A step whose loaders work with any dataset and any number of workers.
 
-    Use it alone, or list it first beside another step class. It adds two config keys, neither of
-    which is part of the step's id:
+    Use it alone, or list it first beside another step class. In its ``run()``, and in threads that
+    it starts, ``SafeDataLoader`` and a ``Lazy[DataLoader]`` with no ``type`` get a seed and these
+    keys, which are no part of the step's id.
 
-    :param num_workers: The count for each of the step's safe loaders that names none.
+    :param num_workers: The count for each loader that names none, but a stream's.
     :param worker_options: Likewise ``start_method``, ``prefetch_factor``, ``pin_memory``,
         ``persistent_workers``, ``timeout``, ``verify`` and ``fast_hdf5``.
     """
@@ -243,7 +244,14 @@ def safeloader_step(
     skip_id_arguments: set[str] | None = None,
     metadata: dict[str, Any] | None = None,
 ) -> Callable[[Callable[..., T]], type[SafeLoaderStep[T]]]:
-    """Tango's ``@step``, making a ``SafeLoaderStep``. Pass ``bind=True`` to get ``self``."""
+    """Tango's ``@step``, making a ``SafeLoaderStep``. Pass ``bind=True`` to get ``self``.
+
+    >>> @safeloader_step(bind=True)
+    ... def count_batches(self, rows: int) -> int:
+    ...     return len(list(self.dataloader(range(rows), batch_size=4)))
+    >>> count_batches(rows=10, num_workers=2).result()
+    3
+    """
     if callable(name):
         raise TypeError("Write @safeloader_step(), with parentheses.")
 

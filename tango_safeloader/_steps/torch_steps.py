@@ -40,7 +40,29 @@ _DEFAULT_PORT = 54761
 
 @Step.register("safeloader::train")
 class SafeTrainStep(ModelStep[Model], TorchTrainStep):
-    """Trains with the keys, engines and callbacks of ``torch::train``, in a loop of our own."""
+    """Trains a model, and gives the weights that validated best, or else the last ones.
+
+    It takes the keys, engines and callbacks of Tango's ``torch::train``. Each epoch begins with
+    ``set_epoch`` on the dataset and the sampler, then ``pre_epoch``, and only then do workers
+    start. Change a dataset there: later is an error.
+
+    :param model: A model, or a reference to one, which is left as it was. ``forward()`` gets the
+        keys of a batch that it takes, and returns a dict with ``loss``.
+    :param training_engine: Tango's, with an ``optimizer`` and perhaps an ``lr_scheduler``.
+    :param dataset_dict: A reference, or ``{splits: {...}}`` of references or dataset classes.
+    :param train_dataloader: The options of a ``SafeDataLoader``.
+    :param validation_split: It is validated as in ``safeloader::eval``, and also at the last step.
+    :param validation_dataloader: By default, the training loader's options less its sampler.
+    :param train_epochs: Whole passes over the data. Or give ``train_steps``.
+    :param grad_accum: Batches in a step. An epoch's last step may have fewer.
+    :param validate_every: Steps between validations. By default, an epoch.
+    :param validation_steps: The most batches to validate on each rank.
+    :param checkpoint_every: Steps between checkpoints. The best and the last are also saved.
+    :param device_count: The number of ranks.
+    :param metrics: As in ``safeloader::eval``.
+    :param val_metric_name: An output of the model, or a name in ``metrics``.
+    :param minimize_val_metric: Whether less is better. ``torch::stop_early`` follows it.
+    """
 
     SKIP_DEFAULT_ARGUMENTS = {"metrics": None}
 
@@ -71,10 +93,6 @@ class SafeTrainStep(ModelStep[Model], TorchTrainStep):
         remove_stale_checkpoints: bool = True,
         metrics: Raw[Mapping[str, Any] | None] = None,
     ) -> Model:
-        """Gives the weights that validated best, or the last ones if there is no validation.
-
-        :param metrics: As in ``safeloader::eval``. ``val_metric_name`` may name one.
-        """
         keys = {key: value for key, value in locals().items() if key in _CONFIG_KEYS}
         config = TrainConfig(self.unique_id, self.work_dir, self.name, **keys)
         if device_count > 1 and distributed_port == _DEFAULT_PORT:  # Another run may have that.
@@ -123,7 +141,18 @@ class SafeTrainStep(ModelStep[Model], TorchTrainStep):
 
 @Step.register("safeloader::eval")
 class SafeEvalStep(ModelStep[dict[str, float]], TorchEvalStep):
-    """``torch::eval``, with figures that depend neither on the batch size nor on the ranks."""
+    """Prints and gives a model's figures, which depend neither on the batch size nor on the ranks.
+
+    It takes the keys and callbacks of Tango's ``torch::eval``.
+
+    :param test_split: The split to read.
+    :param metric_names: Outputs of the model, each a mean over the batch's samples.
+    :param metrics: Figures over the whole split. For each name: a torchmetrics class as ``type``,
+        its arguments, and ``inputs``, which are keys of the model's output or else of the batch.
+    :param eval_steps: The most batches to read. An endless stream needs it.
+    :param device_count: The number of ranks, which is no part of the id. With ``callbacks``, or
+        without ``auto_aggregate_metrics``, one is used.
+    """
 
     VERSION = "002"
     SKIP_ID_ARGUMENTS = {"log_every", "device_count"}
@@ -144,12 +173,6 @@ class SafeEvalStep(ModelStep[dict[str, float]], TorchEvalStep):
         metrics: Raw[Mapping[str, Any] | None] = None,
         device_count: Raw[int | str] = 1,
     ) -> dict[str, float]:
-        """The keys are ``torch::eval``'s, and these.
-
-        :param metrics: For each name, a torchmetrics class as ``type``, its arguments, and
-            ``inputs``: keys of the model's output, or else of the batch.
-        :param device_count: The number of ranks. Each has a GPU, if there are that many.
-        """
         refuse_unknown([test_split], dataset_dict, "split")
         ranks: Any = device_count
         if ranks > 1 and (callbacks or not auto_aggregate_metrics):

@@ -116,7 +116,7 @@ def _require_parts() -> None:
     if missing:
         raise ImportError(
             f"tango_safeloader cannot work with what is installed:\n{''.join(missing)}"
-            "Upgrade tango-safeloader, or install a version that its docs/compatibility.md lists."
+            "Upgrade tango-safeloader, or install a version that its manual lists as compatible."
         )
 
 

@@ -18,7 +18,7 @@ _FOLD_ABOVE = 5
 
 @dataclass(frozen=True)
 class Problem:
-    """One object that needs the user's attention, and where to find it."""
+    """One object that cannot be sent: its ``path``, ``type_name``, ``reason`` and ``fix``."""
 
     path: str
     """A Python expression that evaluates to the object, such as ``dataset.readers['a']``."""

@@ -1,4 +1,4 @@
-"""Each config in docs/layouts.md gives what the page says, on a file like the one above it."""
+"""Each data step in the how-to pages gives what its page says, on a file like the one there."""
 
 import io
 import json
@@ -71,8 +71,9 @@ def test_every_config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     write_files()
-    page, seen = (ROOT / "docs" / "layouts.md").read_text("utf-8"), []
-    for block in re.findall(r"^```jsonnet\n(.*?)^```", page, re.M | re.S):
+    pages = (ROOT / "docs" / "how-to" / name for name in ("layouts.md", "splits.md"))
+    text, seen = "".join(page.read_text("utf-8") for page in pages), []
+    for block in re.findall(r"^```jsonnet\n(?!//)(.*?)^```", text, re.M | re.S):
         splits = Step.from_params(json.loads(rjsonnet.evaluate_snippet("block", block))).result()
         shapes = {key: np.shape(value) for key, value in splits["train"][0].items()}
         seen.append(({name: len(split) for name, split in splits.items()}, shapes))
@@ -88,8 +89,8 @@ def test_every_config(tmp_path, monkeypatch):
         ({"train": 12, "test": 3}, {"x": (6,), "y": ()}),
         ({"train": 9, "test": 1}, {"x": (3, 4, 4), "y": ()}),
         ({"train": 8 * 16, "test": 2 * 8}, {"image": (64, 64, 64), "corner": (3,), "scan": ()}),
-        ({"train": 7 * 143, "test": 2 * 143}, {"actions": (7,)}),
         ({"train": 6}, {"x": (90, 120, 120), "y": ()}),
-        ({"train": 150, "validation": 200, "test": 200}, {"x": (8, 8), "y": ()}),
         ({"train": 1000}, {"x": (), "kind": ()}),
+        ({"train": 150, "validation": 200, "test": 200}, {"x": (8, 8), "y": ()}),
+        ({"train": 7 * 143, "test": 2 * 143}, {"actions": (7,)}),
     ]

@@ -1,4 +1,9 @@
+import re
+
+import h5py
 import pytest
+from harness import ROOT
+from manual import follow
 
 
 @pytest.fixture(scope="module")
@@ -35,3 +40,23 @@ def test_the_trainers_own_loader_gets_safe_workers(result):
     trained = result("train")
     assert_two_workers_read_every_row(trained)
     assert trained["before"] != trained["after"] == result("train_in_process")["after"]
+
+
+def test_the_manuals_page_on_fine_tuning(project):
+    """It downloads a small pretrained model."""
+    words = {
+        "good": ["loved", "enjoyed", "admired", "liked"],
+        "bad": ["hated", "loathed", "regret"],
+    }
+    things = ["film", "book", "play", "song", "meal", "hotel", "show", "game", "trip", "café"]
+    rows = [
+        (f"{who} {word} this {thing}", label)
+        for label in words
+        for word in words[label]
+        for thing in things
+        for who in ("I", "We")
+    ]
+    with h5py.File(project.folder / "reviews.h5", "w") as file:
+        file["text"], file["label"] = map(list, zip(*rows, strict=True))
+    output = follow(project, ROOT / "docs" / "how-to" / "hugging-face.md")
+    assert float(re.search(r"\n  accuracy +([\d.]+)", output)[1]) > 0.9

@@ -29,10 +29,11 @@ def sources(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}
 
 
+@pytest.mark.parametrize("system_site_packages", [False, True])
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_an_installed_copy_runs_the_quickstart(sources, source, tmp_path):
+def test_an_installed_copy_runs_the_quickstart(sources, source, system_site_packages, tmp_path):
     home, work = tmp_path / "venv", tmp_path / "work"
-    venv.create(home, symlinks=sys.platform != "win32")
+    venv.create(home, system_site_packages, symlinks=sys.platform != "win32")
     paths = sysconfig.get_paths(vars={"base": home, "platbase": home})
     python, packages = Path(paths["scripts"], "python"), Path(paths["purelib"])
     pip = (sys.executable, "-m", "pip", "--python", python)

@@ -109,10 +109,9 @@ class Project:
         assert bool(process.returncode) == fails, output
         return output
 
-    def run(self, *command, fails=False, cwd=None, env=(), cold=False, **options):
-        """`cold` is for a test of what happens as the interpreter starts or imports."""
+    def run(self, *command, fails=False, cwd=None, env=(), **options):
         command, environment, starts = installed(command), self.environment(env), self.warm_starts
-        may_share = starts and not cold and options.keys() <= {"stderr"}
+        may_share = starts and options.keys() <= {"stderr"}
         if not (may_share and starts[0].can_run(command, environment)):
             return self.finish(self.start(*command, cwd=cwd, env=env, **options), fails)
         starts.reverse()

@@ -73,9 +73,13 @@ class BucketBatchSampler(SeededShare):
     """Shuffled batches of samples of similar length, with each sample once an epoch.
 
     :param field: The key in an item whose ``len`` counts, or the place in a tuple.
-    :param window: How many batches' samples are sorted together. More means less padding, and
-        batches that change less from one epoch to the next.
+    :param batch_size: The most samples in a batch. Leave the loader's own unset.
+    :param drop_last: Give only full batches.
+    :param window: How many batches' samples are sorted together. More means less padding.
     :param lengths: Each sample's length, in place of ``field``. No item is then read to find it.
+
+    >>> sorted(map(sorted, BucketBatchSampler(range(4), lengths=[1, 9, 2, 8], batch_size=2)))
+    [[0, 2], [1, 3]]
     """
 
     _gives_batches = True

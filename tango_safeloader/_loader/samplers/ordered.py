@@ -229,12 +229,12 @@ class SeededShare(ByRank, Sampler):
 
 @Sampler.register("safeloader::block_shuffle")
 class BlockShuffleSampler(SeededShare):
-    """Shuffles blocks of rows, then the rows within each ``window`` of blocks.
+    """Shuffles blocks of rows, then the rows within each window of blocks.
 
     A compressed chunk is then decoded once an epoch, provided that the cache holds two windows.
-    Batches are less well mixed than with ``shuffle=True``. Each rank gets its own blocks.
 
-    ``block_size`` defaults to an ``HDF5Dataset``'s chunks, and ``seed`` to the loader's.
+    :param window: The blocks that are mixed together.
+    :param block_size: The rows in a block. By default, an ``HDF5Dataset``'s chunks.
     """
 
     def __init__(

@@ -35,7 +35,10 @@ class Handle:
 
 @dataclass
 class Report:
-    """What ``check`` has found. ``ok`` is true if there are no problems, whatever the warnings."""
+    """What ``check`` has found: ``problems``, ``warnings``, and the ``handles`` to be reopened.
+
+    ``ok`` is true if there are no problems, and ``raise_if_failed()`` raises them.
+    """
 
     name: str
     problems: list[Problem] = field(default_factory=list)
@@ -67,10 +70,13 @@ def format_handles(handles: list[Handle]) -> str:
 
 
 def check(obj: Any, name: str = "dataset") -> Report:
-    """Find out whether ``obj`` can be sent to a worker, without changing it.
+    """A ``Report`` of whether ``obj`` can be sent to a clean worker or a rank.
 
     It is pickled and unpickled in this process, so its own ``__getstate__`` and ``__setstate__``
-    run, the latter on a copy.
+    run, the latter on a copy. No property is run, and no iterator is consumed.
+
+    >>> check({"rows": [(row for row in range(3))]}).problems[0].path
+    "dataset['rows'][0]"
     """
     return report_on(DryRun(obj), name)
 

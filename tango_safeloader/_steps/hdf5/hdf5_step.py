@@ -43,10 +43,15 @@ _LATER_KEYS = {
 
 @Step.register("safeloader::hdf5")
 class HDF5Step(CheckedStep[DatasetDict[Any]], relocation.FileSource):
-    """Makes a ``DatasetDict`` of ``HDF5Dataset``s. Its id follows the files' content.
+    """Makes a ``DatasetDict`` of ``HDF5Dataset`` splits. Its id follows the files' content.
 
-    It is not cached: opening files is quick, and a stored result would hold paths, which its id
-    leaves out so that a copy of the data finds the same results downstream.
+    The files are checked when the config is read, unless another step has yet to make them. It is
+    not cached, since opening files is quick.
+
+    :param path: A path, URL or glob, a list of those, or a reference to a step that gives one.
+    :param splits: For each name, a fraction, a ``where``, a group or files, and the split's own
+        ``limit``, ``transform``, ``crop`` or ``stride``. By default, all is ``train``.
+    :param identity: ``"stat"`` makes the id of the files' paths, sizes and times, and reads none.
     """
 
     DETERMINISTIC = True

@@ -44,7 +44,18 @@ class FileFormat(Format[str]):
 
 @Step.register("safeloader::predict")
 class PredictStep(ModelStep[str]):
-    """Writes a model's outputs to an HDF5 file in the workspace, and returns the file's path."""
+    """Writes a model's outputs to an HDF5 file in the workspace, and gives the file's path.
+
+    The file has a dataset for each key, and a row for each sample, in order. Rows of one axis may
+    differ in length. ``shuffle`` is ignored. A sampler, or a collator that sorts or drops samples,
+    is refused. The attribute ``skipped`` lists what ``skip_errors`` left out. ``model``,
+    ``dataset_dict`` and ``dataloader`` are as in ``safeloader::eval``.
+
+    :param split: The split to read.
+    :param outputs: Keys of the model's output. By default, all but single numbers, like a loss.
+    :param keep: Keys of the batch to copy, such as labels or ids.
+    :param device_count: The number of ranks. Several need a map-style dataset.
+    """
 
     _MAY_FOLLOW_TORCH = False
     DETERMINISTIC = True
@@ -62,12 +73,6 @@ class PredictStep(ModelStep[str]):
         keep: Raw[Sequence[str] | str | None] = (),
         device_count: Raw[int | str] = 1,
     ) -> str:
-        """The file has one dataset for each key, and one row for each sample, in order.
-
-        :param outputs: Keys of the model's output. Default: all but single numbers, like a loss.
-        :param keep: Keys of the batch to copy, such as labels or ids.
-        :param device_count: The number of processes. Each has a GPU, if there are that many.
-        """
         refuse_unknown([split], dataset_dict, "split")
         ranks: Any = device_count
         job = Prediction(self.name, outputs, keep or (), self.work_dir / "predictions.h5")

@@ -53,7 +53,15 @@ class MappedFormat(Format[DatasetDict[Any]]):
 
 @Step.register("safeloader::map")
 class MapStep(SafeLoaderStep[DatasetDict[Any]]):
-    """Applies a transform to every sample once, in workers, and caches the items as a dataset."""
+    """Applies a transform to every sample once, in workers, and caches the items as a dataset.
+
+    The result has the same splits, in the same order. Items may differ in shape. A killed run goes
+    on where it was. Until a split is finished, it takes twice its size on disk.
+
+    :param dataset_dict: The splits to transform.
+    :param transform: As in ``safeloader::hdf5``. It gives a dict, or ``None`` to drop the sample.
+    :param compression: ``"gzip"`` or ``"lzf"``.
+    """
 
     _MAY_FOLLOW_TORCH = False
     DETERMINISTIC = True
@@ -67,11 +75,6 @@ class MapStep(SafeLoaderStep[DatasetDict[Any]]):
         transform: Raw[Callable[[Any], Any] | list[Any]],
         compression: Raw[str | None] = None,
     ) -> DatasetDict[Any]:
-        """The result has the same splits, and their items are in the same order.
-
-        :param transform: Gives a dict for a sample, or ``None`` to drop it. It may be a list.
-        :param compression: ``"gzip"`` or ``"lzf"``.
-        """
         function: Any = transform_keys.build({"transform": transform, "splits": None})[None]
         if isinstance(function, InTurn):
             function = partial(_until_dropped, function.functions)

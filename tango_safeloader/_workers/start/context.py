@@ -66,10 +66,12 @@ class SafeContext(BaseContext):
 def get_context(start_method: str = "auto") -> BaseContext:
     """A context for any loader's ``multiprocessing_context=``, whose workers start clean.
 
-    ``"auto"`` is a private, preloaded fork server on Linux, and spawn elsewhere. Neither runs the
-    main script again. Do not make it the program's default context.
+    Do not make it the program's default context.
 
-    >>> DataLoader(dataset, num_workers=2, multiprocessing_context=get_context())
+    >>> from torch.utils.data import DataLoader
+    >>> options = dict(collate_fn=lambda rows: sum(rows), multiprocessing_context=get_context())
+    >>> list(DataLoader(range(4), 2, num_workers=1, **options))
+    [1, 5]
     """
     return SafeContext(start_method)
 
