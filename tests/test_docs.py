@@ -12,8 +12,8 @@ PRINTS = {
     "README.md": r"Finished run",
     "own-dataset.md": r'(?s)Finished step "train".*Finished step "total"',
     "splits.md": r'Finished step "train"',
-    "sweeps.md": r"(?s)lr 0.01: loss \d.*lr 0.001: loss \d",
-    "early-stopping.md": r"(?s)[Ss]topping early.*f1",
+    "sweeps.md": r"lr 0.001: loss \d.*\nlr 0.01: loss \d",
+    "early-stopping.md": r"(?s)stops early.*f1",
     "slow-loading.md": r'(?s)num_workers.*Finished step "spectra"',
     "outside-tango.md": r"^\s*$",
 }
@@ -25,7 +25,9 @@ def test_no_page_with_examples_is_left_out():
     assert with_examples == PRINTS.keys() | ELSEWHERE
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p.name in PRINTS], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.name in PRINTS and blocks(p)], ids=lambda p: p.name
+)
 def test_a_pages_examples_run_and_leave_the_readers_file_alone(project, page):
     write_scans(project.folder / "scans.h5"), write_scans(project.folder / "other.h5", 200)
     before = (project.folder / "scans.h5").read_bytes()

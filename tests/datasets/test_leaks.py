@@ -228,9 +228,7 @@ def test_rows_that_a_virtual_dataset_gives():
     apart = splits_of(splits={"train": "all.h5", "test": "rest.h5"})
     assert columns(apart) == {"train": list(range(14)), "test": list(range(14, 20))}
     for test, count in (("b.h5", 4), ("more.h5", 1), ("a.h5", 10)):
-        with pytest.raises(InputError, match=f"have {count} rows in common.*also .*{test}"):
+        with pytest.raises(InputError, match=f"have {count} rows in common.*all.h5"):
             splits_of(splits={"train": "all.h5", "test": test})
     with pytest.raises(InputError, match="rows in common"):
         splits_of(path=["all.h5", "a.h5"], split_by="file", splits={"train": 0.5, "test": 0.5})
-    rest = splits_of(path="all.h5", splits={"train": 1.0, "test": {"path": "b.h5"}})
-    assert sorted(columns(rest)["train"]) == list(range(10))

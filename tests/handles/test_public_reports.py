@@ -43,7 +43,8 @@ def test_datapipes_that_hold_lambdas(project):
     project.add("loader_choice.py")
     assert "read [0, 10, 20, 30, 40, 50]" in project.script("datapipes.py", "auto")
     assert len(project.pids()) == 2
-    assert "Can't pickle <function <lambda>" in project.script("datapipes.py", "stock", fails=True)
+    stock = project.start(sys.executable, "datapipes.py", "stock")  # It must import torch itself.
+    assert "Can't pickle <function <lambda>" in project.finish(stock, fails=True)
 
 
 @pytest.mark.parametrize("method", ["auto", "spawn"])

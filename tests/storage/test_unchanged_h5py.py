@@ -769,10 +769,10 @@ def test_more_files_than_stay_mapped(path):
     paths = [shutil.copy(path, f"{path}{number}") for number in range(400)]
     settle()
     loader = loader_of(partial(many_files, paths))
+    before = len(os.listdir("/proc/self/fd"))
     for total, descriptors in [*loader, *loader]:
-        assert (
-            total == 400 * 4000 and descriptors < 400 + 2 * 128 + 50
-        )  # h5py too has one for each.
+        assert total == 400 * 4000
+        assert descriptors - before < 400 + 2 * 128 + 30  # h5py too has one for each.
 
 
 def two_passes(paths, opener, held=()):

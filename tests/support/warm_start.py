@@ -39,7 +39,7 @@ class WarmStart:
             self.server.communicate()
 
     def can_run(self, command, environment):
-        folders = environment["PYTHONPATH"].split(os.pathsep)
+        folders = {*environment["PYTHONPATH"].split(os.pathsep)} - {os.path.dirname(__file__)}
         return (
             command[0] == sys.executable
             and (command[1] in ("-m", "-c") or not command[1].startswith("-"))
@@ -102,7 +102,7 @@ def become(arguments, cwd, environment, errors_to, pipe):
     numpy.random.seed()
     torch.seed()
 
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     first = {"-c": "", "-m": cwd}.get(arguments[0], os.path.dirname(os.path.abspath(arguments[0])))
     sys.path[:1] = [first, *filter(None, environment["PYTHONPATH"].split(os.pathsep))]
     sys.orig_argv = [sys.executable, *arguments]

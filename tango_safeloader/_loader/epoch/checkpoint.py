@@ -95,7 +95,7 @@ def checked(plan: PassPlan, state: Any) -> State:
 def leave_sampler_as_saved(plan: PassPlan, state: State) -> None:
     """For a state whose epoch will not be finished: put the sampler as that epoch had left it."""
     if not plan.is_stream:
-        epoch = new_epoch(plan, state["epoch"], state)
+        epoch = new_epoch(plan, state["epoch"], {**state, "last": None})  # Its order may differ.
         epoch.start()
         epoch.next_task(0)
 
