@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from tango_safeloader._loader.columnar import columnar_source
 from tango_safeloader._loader.contents import holders_of, search
 from tango_safeloader._loader.plan import PassPlan
 from tango_safeloader._loader.reading.comparison import Summary, differences, summarize
@@ -146,7 +145,7 @@ def _checking_fetcher(
 ) -> Fetcher:
     """One that can be given a worker's generators, to read a batch as that worker did."""
     streams = Streams(search(holders_of(dataset, collate_fn)).generators, twins)
-    return Fetcher(dataset, collate_fn, batched, columnar_source(dataset), streams, skips)
+    return Fetcher(dataset, collate_fn, batched, streams, skips)
 
 
 def _would_write(failure: Failure) -> bool:

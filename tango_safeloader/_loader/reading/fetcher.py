@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tango_safeloader._loader.collate import reads_columns
-from tango_safeloader._loader.columnar import SUBSETS, ColumnarView
+from tango_safeloader._loader.columnar import SUBSETS, columnar_source
 from tango_safeloader._loader.reading.comparison import summarize
 from tango_safeloader._loader.reading.failures import Failure, failing_alone, unlike_the_rest
 from tango_safeloader._loader.reading.look_ahead import LookAhead
@@ -29,7 +29,6 @@ class Fetcher:
         dataset: Any,
         collate_fn: Callable[[Any], Any],
         batched: bool,
-        source: ColumnarView | None,
         streams: Streams | None,
         skips: bool,
         loader_key: int = 1,
@@ -37,7 +36,7 @@ class Fetcher:
         self.ahead = LookAhead(dataset, loader_key)
         self.dataset, self.collate_fn, self.streams = dataset, collate_fn, streams
         self.batched, self._skips = batched, skips
-        self._source = source if batched and reads_columns(collate_fn) else None
+        self._source = columnar_source(dataset) if batched and reads_columns(collate_fn) else None
         self._source_draws = self._source is not None and self._source.dataset._draws
         self._has_getitems = batched and _has_getitems(dataset)
 

@@ -13,8 +13,6 @@ from torch.utils.data._utils import worker as torch_worker
 
 from tango_safeloader._hdf5.io import pace
 from tango_safeloader._loader import datapipes
-from tango_safeloader._loader.collate import reads_columns
-from tango_safeloader._loader.columnar import columnar_source
 from tango_safeloader._loader.contents import Contents, holders_of, search
 from tango_safeloader._loader.reading.comparison import summarize
 from tango_safeloader._loader.reading.failures import Failure, PackedError, chain_of
@@ -150,12 +148,11 @@ class LoaderService:
 
     def _make_fetcher(self) -> Fetcher:
         program, dataset, collate_fn = self._program, self._dataset, self._collate_fn
-        source = columnar_source(dataset) if reads_columns(collate_fn) else None
         streams = None
         if program.seeds_batches:
             streams = Streams.for_batches(*self._generators()).keep_for_good()
         return Fetcher(
-            dataset, collate_fn, program.batched, source, streams, program.skips, program.loader_key
+            dataset, collate_fn, program.batched, streams, program.skips, program.loader_key
         )
 
     def _generators(self) -> tuple[Contents, dict[str, str]]:

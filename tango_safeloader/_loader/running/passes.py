@@ -111,10 +111,8 @@ class Passes:
         if epoch.key is not None:
             contents = search(plan.holders)
             streams = Streams.for_batches(contents, self.twins.update(contents.generators))
-        source, skips = columnar_source(plan.dataset), plan.skip_errors > 0
-        fetcher = Fetcher(
-            plan.dataset, plan.collate_fn, plan.batched, source, streams, skips, self._key
-        )
+        skips = plan.skip_errors > 0
+        fetcher = Fetcher(plan.dataset, plan.collate_fn, plan.batched, streams, skips, self._key)
         assert isinstance(epoch, IndexedEpoch)
 
         def fetch(task: Task) -> Any:
