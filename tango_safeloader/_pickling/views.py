@@ -7,6 +7,7 @@ with the arrays as views of it. All other arrays are pickled as usual, without t
 """
 
 import bisect
+import functools
 import itertools
 import pickle
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -50,7 +51,7 @@ def keeping_views(dump: Callable[["Overlaps"], P], to_process: bool = False) -> 
     """
     overlaps = Overlaps(to_process)
     pickler = dump(overlaps)
-    if not overlaps.plan(_Pickled(pickler)):
+    if not overlaps.plan(functools.cache(pickler.memo.copy)):  # Copied only if it is needed.
         return pickler
     del pickler  # It may hold much memory.
     return dump(overlaps)
@@ -80,8 +81,8 @@ class Overlaps:
                 return tuple, ()
         return NotImplemented
 
-    def plan(self, pickled: Container[int] = ()) -> bool:
-        """End the first pickle, which holds the ids ``pickled``. Whether a second is needed."""
+    def plan(self, pickled: Callable[[], Container[int]] = tuple) -> bool:
+        """End the first pickle, which holds the ids ``pickled()``. Whether a second is needed."""
         roots = {id(root): root for root in map(root_of, self._met) if root is not None}
         owners = [root for root in roots.values() if self._travels_itself(root, pickled)]
         if all(isinstance(root, np.ndarray | bytes) for root in roots.values()):
@@ -94,7 +95,7 @@ class Overlaps:
         self._starts = [region.start for region in self._regions]
         return bool(self._regions) or self._copied > _COPY_BUDGET
 
-    def _travels_itself(self, root: Any, pickled: Container[int]) -> bool:
+    def _travels_itself(self, root: Any, pickled: Callable[[], Container[int]]) -> bool:
         """Whether views must be rebuilt over this very object, and not over a copy of its bytes."""
         if isinstance(root, np.ndarray | bytes):
             return False
@@ -102,7 +103,7 @@ class Overlaps:
             return self._to_process and root.is_shared()
         with suppress(TypeError, ValueError), memoryview(root) as view:
             from_multiprocessing = self._to_process and hasattr(root, "_wrapper")  # Array, Value.
-            return view.c_contiguous and (from_multiprocessing or id(root) in pickled)
+            return view.c_contiguous and (from_multiprocessing or id(root) in pickled())
         return False
 
     def _reduce_to_view(self, obj: Any) -> Any:
@@ -119,19 +120,6 @@ class Overlaps:
         strides = (s if s % region.step else s // region.step * region.width for s in obj.strides)
         layout = obj.shape, obj.dtype, offset, tuple(strides)
         return array_in, (region.memory, type(obj), *layout, obj.flags.writeable)
-
-
-class _Pickled:
-    """The ids of the objects in a pickle, listed only if they are asked for."""
-
-    def __init__(self, pickler: pickle.Pickler) -> None:
-        self._pickler = pickler
-        self._memo: dict[int, Any] | None = None
-
-    def __contains__(self, key: object) -> bool:
-        if self._memo is None:
-            self._memo = self._pickler.memo.copy()
-        return key in self._memo
 
 
 # Stored results of portable() name these two functions.
