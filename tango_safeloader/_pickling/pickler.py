@@ -15,8 +15,6 @@ from tango_safeloader._handles.recipe import Recipe
 from tango_safeloader._pickling import reducers
 from tango_safeloader._pickling.modules import unimportable
 
-PROTOCOL = 5
-
 _PROCESS_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 _BETTER_BY_DEFAULT = (types.MethodType, functools.partial)  # Than by multiprocessing's reducers.
 _TORCH_DATA = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
@@ -28,7 +26,7 @@ class Pickler(cloudpickle.Pickler):
     """Subclasses choose how to send code, tensors and what belongs to a process."""
 
     def __init__(self, file: IO[bytes], buffer_callback: Any = None) -> None:
-        super().__init__(file, PROTOCOL, buffer_callback)
+        super().__init__(file, reducers.PROTOCOL, buffer_callback)
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)  # isinstance() would run a __class__ property.

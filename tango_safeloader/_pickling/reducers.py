@@ -12,7 +12,7 @@ import numpy as np
 
 Reducer = Callable[[Any], Any]
 
-_PROTOCOL = 5
+PROTOCOL = 5
 _HEAP_TYPE = 1 << 9  # In the flags of a class that a class statement made.
 
 
@@ -59,7 +59,7 @@ def set_state(obj: Any, state: Any) -> None:
 
 def _reduce_forwarding(obj: Any) -> Any:
     """pickle asks the new, empty object for ``__setstate__``, and a wrapper recurses for ever."""
-    reduced = _default_reduction(obj) or obj.__reduce_ex__(_PROTOCOL)
+    reduced = _default_reduction(obj) or obj.__reduce_ex__(PROTOCOL)
     if isinstance(reduced, str):
         return reduced
     *parts, setter = all_six(reduced)
@@ -109,7 +109,7 @@ def _reduce_with_properties(obj: Any) -> Any:
     """RDKit leaves out the properties of molecules, atoms and bonds, and rounds coordinates."""
     options = sys.modules["rdkit.Chem.rdchem"].PropertyPickleOptions
     everything = int(options.AllProps) | int(getattr(options, "CoordsAsDouble", 0))
-    function, args, *rest = obj.__reduce_ex__(_PROTOCOL)
+    function, args, *rest = obj.__reduce_ex__(PROTOCOL)
     is_binary = len(args) == 1 and type(args[0]) is bytes
     return function, (obj.ToBinary(everything),) if is_binary else args, *rest
 
@@ -119,7 +119,7 @@ def _reduce_with_attributes(obj: Any) -> Any:
     attributes = object.__getattribute__(obj, "__dict__")
     if not attributes or isinstance(obj, np.memmap):  # A memmap's attributes describe its map.
         return NotImplemented
-    function, args, state, items, pairs, _ = all_six(obj.__reduce_ex__(_PROTOCOL))
+    function, args, state, items, pairs, _ = all_six(obj.__reduce_ex__(PROTOCOL))
     return function, args, (state, attributes), items, pairs, _set_state_and_attributes
 
 

@@ -20,7 +20,7 @@ import torch
 
 from tango_safeloader._pickling import reducers
 from tango_safeloader._pickling.payload import AttachmentUnpickler, attached
-from tango_safeloader._pickling.pickler import PROTOCOL, Pickler, has_process_reducer
+from tango_safeloader._pickling.pickler import Pickler, has_process_reducer
 from tango_safeloader._pickling.tensors import memory_of
 from tango_safeloader._pickling.views import root_of
 from tango_safeloader._util.shared_memory import padded
@@ -155,7 +155,7 @@ class _MessagePickler(Pickler):
             offset = self._add(pickle.PickleBuffer(array).raw())  # type: ignore[arg-type]
             return _array, (self._data, offset, array.dtype.str, array.shape)
         is_mapped = isinstance(root_of(array), mmap.mmap)  # Then it may be read-only.
-        return (array.copy("K") if is_mapped else array).__reduce_ex__(PROTOCOL)
+        return (array.copy("K") if is_mapped else array).__reduce_ex__(reducers.PROTOCOL)
 
     def _add(self, memory: memoryview) -> int:
         offset = self.offset

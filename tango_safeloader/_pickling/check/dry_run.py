@@ -32,7 +32,7 @@ from tango_safeloader._pickling.check.dry_load import (
     ignore,
 )
 from tango_safeloader._pickling.payload import PayloadPickler, starting_a_process
-from tango_safeloader._pickling.pickler import PROTOCOL
+from tango_safeloader._pickling.reducers import PROTOCOL
 from tango_safeloader._pickling.tensors import LARGE
 from tango_safeloader._util import object_graph
 from tango_safeloader._util.errors import Refusal
@@ -252,18 +252,14 @@ class StockDryRun(DryRun):
         return super().reduce_recipe(obj, recipe)
 
 
-def _first_elements(container: Any, count: int) -> Any:
-    if type(container) is dict:
-        return dict(itertools.islice(container.items(), count))
-    return list(itertools.islice(container, count))
-
-
 def _members(container: Any, sample: int | None) -> Iterator[tuple[Link, Any]]:
     if sample is None or len(container) <= sample:
         return object_graph.members(container)
     if type(container) in (set, frozenset):  # A smaller set would have another order.
         return itertools.islice(object_graph.members(container), sample)
-    return object_graph.members(_first_elements(container, sample))
+    if type(container) is dict:
+        return object_graph.members(dict(itertools.islice(container.items(), sample)))
+    return object_graph.members(container[:sample])
 
 
 def _refuse_unless_plain(obj: Any) -> None:

@@ -142,7 +142,8 @@ class Reach:
         if is_library(name):
             self.imports.add(name)
             if not is_library(function.__module__):  # A library's wrapper of the user's.
-                self.add_inside([value for _, value in _holdings_of_wrapper(function)])
+                held = object_graph.members(function, with_globals=False)
+                self.add_inside([value for _, value in held])
             return
         if has_address(function):
             self.imports.add(name)
@@ -291,15 +292,11 @@ def imports_for(objects: Iterable[Any]) -> modules.Imports:
 
 
 def _holdings(obj: Any) -> Iterator[tuple[tuple[object_graph.Link, ...], Any]]:
-    if type(obj) is types.FunctionType:
-        if not has_address(obj):
-            yield from _holdings_of_wrapper(obj)
-    elif not issubclass(type(obj), type):
-        yield from (((step,), child) for step, child in object_graph.members(obj))
-
-
-def _holdings_of_wrapper(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
-    return (((step,), v) for step, v in object_graph.members(function, with_globals=False))
+    """What an object or an unnamed function holds. The search itself follows other definitions."""
+    if issubclass(type(obj), type) or (type(obj) is types.FunctionType and has_address(obj)):
+        return
+    for step, child in object_graph.members(obj, with_globals=False):
+        yield (step,), child
 
 
 def _has_variables(module: Any) -> TypeGuard[str]:

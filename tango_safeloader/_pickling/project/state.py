@@ -20,7 +20,7 @@ import torch
 from tango_safeloader._handles import kind_table
 from tango_safeloader._pickling import modules, payload, reducers, views
 from tango_safeloader._pickling.libraries import is_library, namespace
-from tango_safeloader._pickling.pickler import PROTOCOL, by_value
+from tango_safeloader._pickling.pickler import by_value
 from tango_safeloader._pickling.project import rebuilding, sendable
 from tango_safeloader._pickling.project.definitions import definition, has_address, home
 from tango_safeloader._pickling.project.reach import CACHED_RESULT, Reach, Variable
@@ -103,12 +103,12 @@ class StatePickler(payload.PayloadPickler):
             return reduced
         if reduced is NotImplemented:  # A library's wrapper, found by the name that it wraps.
             reduced = rebuilding.named, (module, obj.__qualname__)
-        build, args, state, _, _, fill = (*reduced, None, None, None, None)[:6]
+        build, args, state, _, _, fill = reducers.all_six(reduced)
         return build, args, (assignments, fill, state), None, None, rebuilding.fill
 
     def _reduce_dataset(self, obj: Any) -> Any:
         """The usual reduction, without the class: in a pickle, that would count as callable."""
-        build, args, *rest = reduced = obj.__reduce_ex__(PROTOCOL)
+        build, args, *rest = reduced = obj.__reduce_ex__(reducers.PROTOCOL)
         if build is not copyreg.__newobj__:  # type: ignore[attr-defined]
             return reduced
         return rebuilding.new_instance, (self._assignments(), _address(args[0]), *args[1:]), *rest
