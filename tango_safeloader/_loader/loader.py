@@ -198,7 +198,7 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         self._epoch, self._running.is_current = state["epoch"], False
         self._running._shutdown_workers()
         if not state["started"]:  # Now, so that the user can still set the sampler's epoch.
-            checkpoint.new_epoch(self._plan(), state["epoch"]).load(state, started=False)
+            checkpoint.new_epoch(self._plan(), state["epoch"]).load(state)
         self._loaded = state
 
     def __iter__(self) -> Any:

@@ -69,7 +69,6 @@ class WorkerPool:
         self._unwanted = [0] * size
         """For each worker, how many results are still to come from an earlier run of tasks."""
         self._failure: BaseException | None = None
-        self._restarts = start.may_fall_back and not start.is_aside
         self._crew = _Crew()
         # With a priority, it also runs at exit, before multiprocessing waits for its children.
         self.close = util.Finalize(self, self._crew.end, (_GRACE_SECONDS,), exitpriority=10)
@@ -93,7 +92,8 @@ class WorkerPool:
         """A worker with a result to take: that one, or any for ``None``. ``None`` on a timeout."""
         deadline, has_read = time.monotonic() + timeout, False
         while True:
-            if isinstance(self._failure, ForkTrouble) and self._restarts:
+            may_restart = self.start.may_fall_back and not self.start.is_aside
+            if isinstance(self._failure, ForkTrouble) and may_restart:
                 self._start_clean(self._failure)
                 deadline = time.monotonic() + timeout
             workers = self._crew.workers
@@ -160,7 +160,6 @@ class WorkerPool:
     def _start_clean(self, trouble: ForkTrouble) -> None:
         self.kill()
         self.start.fall_back(trouble)
-        self._restarts = False
         self._unwanted = [0] * self.size
         self._failure = WorkerError(f"{trouble} Clean workers could not be started instead.")
         self._launch()

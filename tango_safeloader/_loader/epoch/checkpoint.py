@@ -26,7 +26,7 @@ def new_epoch(plan: PassPlan, number: int, state: State | None = None) -> Epoch:
     """The pass of that number, which goes on from ``state`` if that was saved within it."""
     epoch = StreamedEpoch(plan, number) if plan.is_stream else IndexedEpoch(plan, number)
     if state and state["started"]:
-        epoch.load(state, started=True)
+        epoch.load(state)
     elif state and isinstance(epoch, StreamedEpoch):
         epoch.may_be_at_end = "dataset" in state
     return epoch

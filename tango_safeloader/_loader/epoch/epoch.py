@@ -57,7 +57,7 @@ class Epoch(ABC):
         """Its part of a loader's state. If not ``started``, the pass is yet to begin."""
 
     @abstractmethod
-    def load(self, state: dict[str, Any], started: bool) -> None:
+    def load(self, state: dict[str, Any]) -> None:
         """A state without the keys of ``save`` gives only the position."""
 
     def call_here(self, function: Callable[..., Any], *args: Any) -> Any:

@@ -120,8 +120,8 @@ class IndexedEpoch(Epoch):
             "skipping": to_plain(skipping),
         }
 
-    def load(self, state: dict[str, Any], started: bool) -> None:
-        self.position = state["position"]
+    def load(self, state: dict[str, Any]) -> None:
+        self.position, started = state["position"], state["started"]
         if "snapshots" in state:
             self._order.load(from_plain(state["snapshots"]), started)
             self._later_done, self._expected = set(state["later_done"]), state["last"]
@@ -182,7 +182,7 @@ class IndexedEpoch(Epoch):
 
     def _examine(self, task: Task, outcome: Outcome) -> None:
         if outcome.fatal:
-            raise self._exception(outcome.fatal)
+            raise outcome.fatal.exception(self._diagnose(outcome.fatal))
         if outcome.reading is not None and self.diagnosis:
             self.diagnosis.verify(task, outcome)
         for failure in outcome.skipped:
@@ -200,9 +200,6 @@ class IndexedEpoch(Epoch):
             self._failures[repr(index)] = failure.summary()
             count = f"{len(self.skipped)} of skip_errors={self._skip_limit}"
             logger.warning("Skipped a sample (%s). %s", count, failure.summary())
-
-    def _exception(self, failure: Failure) -> Exception:
-        return failure.exception(self._diagnose(failure))
 
     def _diagnose(self, failure: Failure) -> str:
         in_worker = isinstance(failure.error, PackedError)

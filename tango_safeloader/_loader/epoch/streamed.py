@@ -115,7 +115,7 @@ class StreamedEpoch(Epoch):
             state["readers"] = [self._save_reader(n) for n in range(len(self._delivered))]
         return state
 
-    def load(self, state: dict[str, Any], started: bool) -> None:
+    def load(self, state: dict[str, Any]) -> None:
         self.position = self._to_discard = state["position"]
         # Format 2 kept the state of the one reader in the main process at the top.
         readers = (
@@ -128,7 +128,7 @@ class StreamedEpoch(Epoch):
         if "snapshots" in state:
             (self._start,) = from_plain(state["snapshots"])
             self._sources.restore(self._start)
-            if started and self.key is None:
+            if state["started"] and self.key is None:
                 self._draw_as_before()
 
     def _draw_as_before(self) -> None:

@@ -25,6 +25,8 @@ from tango_safeloader._util.errors import InputError
 
 logger = logging.getLogger("tango_safeloader")
 
+_SPLITTING = (DistributedSampler, Shuffle)
+
 
 def choose_sampler(options: dict[str, Any], seed: int | None, shard: bool | None) -> None:
     """Build the samplers that ``options`` name, or put in one for ``shuffle`` and ``shard``."""
@@ -32,7 +34,7 @@ def choose_sampler(options: dict[str, Any], seed: int | None, shard: bool | None
     for name in ("sampler", "batch_sampler"):
         options[name] = build_sampler(name, options[name], dataset)
     own = options["sampler"] if options["batch_sampler"] is None else options["batch_sampler"]
-    if shard and own is not None and not _splits(row_sampler(own)):
+    if shard and own is not None and not isinstance(row_sampler(own), _SPLITTING):
         raise InputError(
             f"shard cannot split a {type(own).__name__}, as the ranks may not agree on its order. "
             "Use shuffle, a sampler of this package, or a DistributedSampler."
@@ -72,7 +74,3 @@ def batch_count(index_sampler: Any, share: RankShare) -> int:
         return rows.length(share)
     whole, rest = divmod(rows.length(share), index_sampler.batch_size)
     return whole + bool(rest and not index_sampler.drop_last)
-
-
-def _splits(sampler: Any) -> bool:
-    return isinstance(sampler, (DistributedSampler, Shuffle))
