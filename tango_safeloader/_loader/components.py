@@ -21,7 +21,7 @@ from tango_safeloader._util.inputs import located, refuse_unknown
 
 
 class ClassAlias(GenericAlias):
-    """``Class[Item]``, which passes for a subclass, or Tango's ``Lazy`` would ignore its keys."""
+    """``Class[Item]``, which passes for a subclass, so that Tango's ``Lazy`` heeds its keys."""
 
     def __getattribute__(self, name: str) -> Any:
         if name == "__bases__":

@@ -307,7 +307,8 @@ class SafeDataLoader(DataLoader, Generic[Item]):
         if self._given is None:
             return self
         loader = copy.copy(self)
-        del vars(loader)["_DataLoader__initialized"]  # Or torch refuses a new sampler.
+        # Unmark it as built, since torch refuses a new sampler for a loader that is.
+        del vars(loader)["_DataLoader__initialized"]
         SafeDataLoader.__init__(loader, **present_options(self, self._given, self._context))
         loader._epoch, loader._running.dataset_epoch = self._epoch, self._running.dataset_epoch
         loader._running.twins = copy.copy(self._running.twins)

@@ -57,7 +57,7 @@ class Codec:
         pickler.dump(obj)
         pickled, parts, offset = pickler.stream.getvalue(), pickler.parts, pickler.offset
         layout = offset, offset + len(pickled), pickler.has_large_tensor, pickler.has_classes
-        if len(pickled) <= _SMALL:  # Else its memo has grown, and would be slow to clear.
+        if len(pickled) <= _SMALL:  # Reuse it only while its memo is small, and quick to clear.
             pickler.reset()
             self._idle.append(pickler)
             if not parts:

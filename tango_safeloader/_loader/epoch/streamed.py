@@ -117,7 +117,7 @@ class StreamedEpoch(Epoch):
 
     def load(self, state: dict[str, Any]) -> None:
         self.position = self._to_discard = state["position"]
-        # Format 2 kept the state of the one reader in the main process at the top.
+        # A state from the first releases has its one reader's keys at the top.
         readers = (
             [{"batches": self.position, **state}] if "stream" in state else state.get("readers")
         )

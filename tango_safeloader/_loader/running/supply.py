@@ -179,6 +179,6 @@ def _pinning_thread() -> ThreadPoolExecutor:
 
     def prepare() -> None:
         torch.set_num_threads(1)  # For this thread, whose copies would otherwise take every CPU.
-        accelerator.set_device(device)  # Else each rank would open a context on device 0.
+        accelerator.set_device(device)  # A new thread would open a context on device 0.
 
     return ThreadPoolExecutor(1, "pin_memory", prepare)

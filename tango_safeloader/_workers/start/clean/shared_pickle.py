@@ -92,7 +92,7 @@ class ParentState(SharedPickle):
         environment, imports = self._setup.unpack()[0].values()
         environment.apply_before_imports()
         collecting = gc.isenabled()
-        gc.disable()  # Or the collector would go through a large dataset again and again.
+        gc.disable()  # While loading, it would go through a large dataset again and again.
         try:
             imports.run()
             objects, classes = super().unpack()

@@ -98,7 +98,7 @@ class Inheritance:
             strict and access == os.O_RDWR and not os.readlink(file.link).startswith(_SHARED_MEMORY)
         ):
             position = os.lseek(file.number, 0, os.SEEK_CUR)
-            if not flags & os.O_APPEND:  # Else writes go to the end, whatever the position.
+            if not flags & os.O_APPEND:  # Appending is safe: it ignores the position.
                 flags &= ~os.O_ACCMODE
             self._files.append(file._replace(flags=flags, position=position))
 
