@@ -88,8 +88,6 @@ class Field:
 
     @classmethod
     def parse(cls, spec: Any) -> "Field":
-        if isinstance(spec, cls):
-            return spec
         if not isinstance(spec, Mapping):
             return cls(_text("a field that is not an object", spec))
         refuse_unknown(spec, cls.__annotations__)
@@ -166,7 +164,7 @@ def parse_fields(fields: Any) -> dict[str, Field]:
     elif isinstance(specs, Iterable) and not isinstance(specs, (set, frozenset)):
         pairs = [(_own_key(spec), spec) for spec in specs]
     if not pairs or not all(
-        isinstance(key, str) and key and isinstance(spec, (str, Mapping, Field)) and spec != ""
+        isinstance(key, str) and key and isinstance(spec, (str, Mapping)) and spec != ""
         for key, spec in pairs
     ):
         raise InputError(

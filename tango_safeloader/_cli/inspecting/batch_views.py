@@ -33,7 +33,7 @@ def figures_of(value: Any) -> dict[str, Any]:
     shape = [each[0] if len(set(each)) == 1 else f"{min(each)} to {max(each)}" for each in shapes]
     first = value[0] if is_list and value else value
     kind = str(getattr(first, "dtype", type(first).__name__)).removeprefix("torch.")
-    found = {"shape": [len(value)] * is_list + shape if is_list else shape, "dtype": kind}
+    found = {"shape": [len(value), *shape] if is_list else shape, "dtype": kind}
     if not (arrays and all(array.dtype.kind in "biuf" for array in arrays)):
         return found | {
             "examples": [str(each)[:40] for each in (value if is_list else [value])[:3]]

@@ -43,7 +43,7 @@ class Rule:
         by, stratify, folds, fold = (given[k] for k in ("split_by", "stratify", "folds", "fold"))
         if by is not None and not (isinstance(by, str) and by in KEYWORDS):
             with located("split_by"):
-                if not isinstance(by, (str, Mapping, Field)):
+                if not isinstance(by, (str, Mapping)):
                     raise InputError(
                         f"expected one of {', '.join(KEYWORDS)}, or a field; got {by!r}."
                     )

@@ -124,8 +124,9 @@ class RowWriter:
         """Rows that were equally long so far turn out not to be, so they are stored again."""
         old = self._datasets[key]
         new = self._create(None, _as_ragged(old[:1], old.dtype))
-        for rows in _blocks(old):
-            _put(new, len(new), _as_ragged(rows, old.dtype))
+        step = old.chunks[0]
+        for start in range(0, len(old), step):
+            _put(new, start, _as_ragged(old[start : start + step], old.dtype))
         del self._open[key]
         self._open[key] = new
         return new
@@ -224,12 +225,6 @@ def _describe(rows: Any) -> str:
     if _is_ragged(rows):
         return "of unequal length"
     return "text" if rows.dtype == object else f"of the shape {rows.shape[1:]}"
-
-
-def _blocks(dataset: h5py.Dataset) -> Iterator[np.ndarray]:
-    step = dataset.chunks[0] if dataset.dtype != object else 64  # One ragged row may be large.
-    for start in range(0, len(dataset), step):
-        yield dataset[start : start + step]
 
 
 def _put(dataset: h5py.Dataset, start: int, rows: np.ndarray) -> None:
