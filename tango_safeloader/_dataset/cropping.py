@@ -131,7 +131,7 @@ class Cropper:
         """The sample that each crop is taken from."""
         if self._ends is not None:
             return self._ends.searchsorted(indices, "right")
-        return indices if self.crop.count == 1 else indices // self.crop.count
+        return indices // self.crop.count
 
     def first_crops(self, samples: np.ndarray) -> np.ndarray:
         if self._ends is None:

@@ -80,9 +80,8 @@ class Prediction:
 def _picked(
     option: str, keys: Sequence[str], values: Mapping[str, Any], part: Part
 ) -> dict[str, np.ndarray]:
-    if not all(key in values for key in keys):
-        with located(option):
-            refuse_unknown(keys, values)
+    with located(option):
+        refuse_unknown(keys, values)
     return {key: as_rows(key, values[key], part.samples) for key in keys}
 
 

@@ -44,8 +44,6 @@ class Team:
 
     def agree(self, value: Any, combine: Callable[[list[Any]], T]) -> T:
         """What ``combine`` makes of all ranks' values. Every rank must call it."""
-        if self.size == 1:
-            return combine([value])
         if self.rank:
             send(self.connections[0], value)
             return receive(self.connections[0])
