@@ -32,6 +32,8 @@ class Column:
 
     def __init__(self, sources: Sources, key: str) -> None:
         self.sources, self.key, self.field = sources, key, sources.fields[key].as_read
+        self._decodes = bool(self.field.column) or self.field.unpack is not False
+        self._converts = self._decodes or bool(self.field.dtype)
 
     def start(self, batch: Batch, allocate: Allocate) -> tuple[Any, Any]:
         """The empty column, and the ``out`` through which to fill it."""
@@ -96,11 +98,9 @@ class DatasetColumn(Column):
         super().__init__(sources, key)
         self.reader = TrackReader(sources, sources.track_of[key], window, crop)
         self._has_window = window is not None
-        field = self.field
-        unpacks = field.unpack is not False
-        self._converts = bool(field.column or unpacks or field.dtype)
-        self._cast_suffices = not (field.column or unpacks or field.dtype == "str")
-        self._dtype = np.dtype(field.dtype) if field.dtype and self._cast_suffices else None
+        dtype = self.field.dtype
+        self._cast_suffices = not (self._decodes or dtype == "str")
+        self._dtype = np.dtype(dtype) if dtype and self._cast_suffices else None
 
     def start(self, batch: Batch, allocate: Allocate) -> tuple[Any, Any]:
         if (form := self.reader.form(batch.sources)) is None:
@@ -143,9 +143,6 @@ class RaggedColumn(Column):
         self._one_row = window is None and not sources.whole
         self._offsets = TrackReader(
             sources, track + 1, None if sources.whole else (window or 1) + 1
-        )
-        self._converts = bool(
-            self.field.column or self.field.unpack is not False or self.field.dtype
         )
 
     def start(self, batch: Batch, allocate: Allocate) -> tuple[Any, Any]:
