@@ -1,4 +1,4 @@
-"""What ``profile`` times: a title and a loader's options, from an HDF5 file or from a config."""
+"""What ``profile`` and ``inspect`` load: a title and a loader's options, from a file or config."""
 
 import collections
 import re

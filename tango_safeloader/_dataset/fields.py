@@ -68,7 +68,7 @@ class Normalize:
 
 @dataclass(frozen=True)
 class Field:
-    """The keys are those of a config. ``docs/reference/data.md`` says what each means."""
+    """One value of an item. ``docs/reference/data.md`` says what each of its keys means."""
 
     name: str | None = None
     dtype: str | None = None

@@ -1,6 +1,6 @@
 """How a dataset in a cached result finds its files again, once the project has moved.
 
-``steps/relocation.py`` provides the ``StepCache``.
+``_steps/hdf5/relocation.py`` provides the ``StepCache``.
 """
 
 from contextvars import ContextVar

@@ -301,9 +301,8 @@ class Table:
 
     def _expect(self, batch: Batch, columns: list[Column]) -> None:
         parts = batch.split(self.sources.file_of[batch.sources])
-        for number, part in islice(
-            parts, open_files.file_bound() // 4
-        ):  # More would close each other.
+        # Open only a few files ahead, since more would close each other.
+        for number, part in islice(parts, open_files.file_bound() // 4):
             source = (file := self.sources.open(number)).source()
             if source and source.memory is None and source.pace.is_slow:
                 source.expect(each for column in columns for each in column.ranges(file, part))

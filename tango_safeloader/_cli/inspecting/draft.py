@@ -85,9 +85,8 @@ def _of_source(source: Node, is_one_of_many: bool) -> tuple[dict[str, Any], int]
         sizes[rows[name]] += node.nbytes * bool(rows[name])
     length = sizes.most_common(1)[0][0] if sizes else None
     chosen = [(name, node) for name, node in found if rows[name] == length]
-    is_alone = (
-        len(chosen) == 1 and length and length[0] == length[1]
-    )  # As a picture beside a label.
+    # One dataset with a fixed length of its own, such as a picture beside a label.
+    is_alone = len(chosen) == 1 and length and length[0] == length[1]
     is_whole = not length or (
         is_one_of_many and is_alone and "DIMENSION_LIST" not in chosen[0][1].attributes
     )

@@ -60,7 +60,7 @@ class KeyLayout:
 
 
 class ItemLayout:
-    """Found from all of a split's items, before any is written."""
+    """The layout of each key, found from all of a split's items before any is written."""
 
     def __init__(self) -> None:
         self.keys: dict[str, KeyLayout] = {}

@@ -33,7 +33,7 @@ class MappedBatch(NamedTuple):
 
 @dataclass(eq=False)
 class _Transformed(Dataset[Any]):
-    """As a dataset, so that an error names the sample."""
+    """A dataset's transformed items. It is a dataset too, so that an error names the sample."""
 
     dataset: Any
     transform: Callable[[Any], Any]

@@ -13,7 +13,7 @@ _HEADER = struct.Struct("<QQ")  # A record's length and checksum.
 
 
 class Spool:
-    """An HDF5 file whose writer was killed may be lost whole. Here only the last record can be."""
+    """Pickled records in a file. A kill may lose a whole HDF5 file, but only the last of these."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._end = path, 0

@@ -31,7 +31,7 @@ class Progress:
 
 @dataclass
 class RunState:
-    """One rank's."""
+    """What one rank needs, beside the engine's state, to go on from a checkpoint."""
 
     progress: Progress
     epoch: int

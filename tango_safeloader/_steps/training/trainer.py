@@ -110,8 +110,8 @@ class Trainer:
             if not (batches := reader.take()):
                 break
             self._callbacks.refuse_unseen_changes()
-            self._tralockstep(batches)
-            del batches  # Or they would stay in memory beside the next ones.
+            self._train_step(batches)
+            del batches  # Free them before the next ones are read.
         if progress.steps == progress.epoch_began_at:
             raise InputError(
                 f"train_dataloader gave no batch in epoch {reader.epoch}. Is the split "
@@ -131,7 +131,7 @@ class Trainer:
             return False
         return not config.train_epochs or self._reader.has_overrun(is_last_epoch)
 
-    def _tralockstep(self, batches: list[Any]) -> None:
+    def _train_step(self, batches: list[Any]) -> None:
         engine, call = self._engine, self._callbacks.call
         step, epoch = self._progress.steps, self._reader.epoch
         call("pre_batch", step, epoch, batches)

@@ -74,9 +74,8 @@ class Validator:
         return self._team.from_first(0 if self._team.rank else self._figure(figures, whole, step))
 
     def _pass(self, number: int) -> WholePass:
-        if (
-            self._whole is None or self._callbacks.has_user_hooks
-        ):  # They may have changed the loader.
+        # A user's hooks may have changed the loader since the last pass.
+        if self._whole is None or self._callbacks.has_user_hooks:
             # Ranks of a sharded model take part in each other's batches, and a model that keeps
             # its own totals must see them all.
             is_plain = self._team.size == 1 or type(self._engine.model) is DistributedDataParallel
