@@ -42,13 +42,6 @@ class ArrayLayout(NamedTuple):
         """Whether each chunk is a run of rows, laid out as they are in the array."""
         return self.chunks is not None and self.chunks[1:] == self.shape[1:]
 
-    @property
-    def cacheable(self) -> bool:
-        """Whether a row costs more to read than to copy."""
-        if not (self.plain and self.chunks):
-            return False
-        return self.filtered or (self.chunks[0] > 1 and not self.whole_rows)
-
 
 class FileFacts(Protocol):
     """What a layout depends on, of the file that it is in."""

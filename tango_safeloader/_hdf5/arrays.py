@@ -28,7 +28,7 @@ class Array:
 
     __slots__ = ("cache", "file", "name")
 
-    def __init__(self, file: HDF5File, name: str, cache: ChunkCache | None = _OF_FILE) -> None:
+    def __init__(self, file: HDF5File, name: str, cache: ChunkCache | None) -> None:
         self.file, self.name, self.cache = file, name, cache
 
     @property
@@ -94,8 +94,7 @@ class Array:
             elif isinstance(entry, ContiguousArray):
                 entry.read_rows(flat, values)
             else:
-                cache = self.file.cache() if self.cache is _OF_FILE else self.cache
-                entry.read_rows(self.file, flat, values, cache)
+                entry.read_rows(self.file, flat, values, self.cache)
         if out is not None and out is not values:
             out[...] = values
         return values if out is None else out

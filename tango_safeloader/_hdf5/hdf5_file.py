@@ -232,13 +232,6 @@ class HDF5File(ThroughH5py):
     def members(self, name: str) -> tuple[Any, ...]:
         return self.ask(questions.members, name)
 
-    def attribute(self, name: str, key: str) -> Any:
-        """Raises ``KeyError`` if the object has no such attribute."""
-        answer = self.ask(questions.attribute, name, key)
-        if answer is questions.ABSENT:
-            raise KeyError(key)
-        return self.real()[name].attrs[key] if answer is None else questions.own_copy(answer)
-
     def scalar(self, name: str, layout: ArrayLayout) -> Any:
         """A scalar dataset's value, most often text. ``None`` if h5py must read it each time."""
 
