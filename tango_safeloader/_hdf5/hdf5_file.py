@@ -194,8 +194,6 @@ class HDF5File(ThroughH5py):
             if self.entry(name) is FOREIGN:
                 return question(self.real().id, name, *args)
             key = (question.__name__, name, *args)
-            if (answer := self.known.answers.get(key, _UNKNOWN)) is not _UNKNOWN:
-                return answer
             return self.remember(key, lambda: question(self.current(), name, *args))
         except (OSError, RuntimeError) as error:
             name_file(error, self.path)

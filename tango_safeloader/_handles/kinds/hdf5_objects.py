@@ -60,7 +60,7 @@ def _describe_member(obj: Any) -> Recipe:
             options["chunk_cache"] = cache
     if isinstance(obj, h5py.Dataset):
         options |= _prefixes(obj)
-    return Recipe(kind_name(obj), options, parts=(hdf5_files.proxy_of(file),))
+    return Recipe(kind_name(obj.__class__), options, parts=(hdf5_files.proxy_of(file),))
 
 
 def _is_named(file: h5py.File, name: str | bytes, obj: Any) -> bool:

@@ -55,9 +55,6 @@ class ProxyFile(HDF5File):
     def _open(self) -> h5py.File:
         return self._slot.get()
 
-    def _is_open(self) -> bool:
-        return self._slot.real is not None
-
     def _drop(self) -> None:
         self._slot.release()  # The next opening raises if the file is another, and else warns.
 
@@ -74,7 +71,7 @@ class ProxyFile(HDF5File):
         if is_url(self.path):
             return True
         slot, in_worker = self._slot, file_version.keep_when_closed
-        if self._version != self.known.number and (in_worker or self._is_open()):
+        if self._version != self.known.number and (in_worker or slot.real is not None):
             slot.pin()
         options, had_writer = slot.recipe.options, slot.recipe.files[0].changing
         if in_worker and not had_writer:
@@ -261,7 +258,7 @@ def _member(parent: Proxy, name: str | None, cls: Any, keep: bool = True) -> Any
     """A proxy with a recipe, for a member or, without a name, for the parent's attributes."""
     kept = parent._proxy_kept
     if (member := kept.get(name)) is None:
-        kind, options = ("hdf5.attrs", {}) if name is None else (_kind_of(cls), {"name": name})
+        kind, options = ("hdf5.attrs", {}) if name is None else (kind_name(cls), {"name": name})
         # A twin as the parent, or the two would form a cycle that keeps the file open.
         member = proxy_for(Recipe(kind, options, parts=(parent.__copy__(),)))
         if len(kept) >= _MAX_KEPT:
@@ -294,11 +291,7 @@ def _is_library_class(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("h5py", "collections", "builtins")
 
 
-def kind_name(obj: Any) -> str:
-    return _kind_of(obj.__class__)
-
-
-def _kind_of(cls: type) -> str:
+def kind_name(cls: type) -> str:
     return next((name for base, name in KIND_NAMES.items() if issubclass(cls, base)), "hdf5.group")
 
 
