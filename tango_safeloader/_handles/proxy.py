@@ -48,7 +48,7 @@ class Proxy(Opaque):
     _proxy_kept: dict[Any, Any]
     """The members that a group's proxy has handed out."""
     _stored: Any
-    """For HDF5 objects, see ``storage.methods``. It is here since a proxy may change its class."""
+    """For HDF5 objects, a ``methods.StoredObject``. It is here as a proxy may change its class."""
     _proxy_class: type | None = None
     _proxy_writers: frozenset[str] = frozenset()
     """The methods of the real class that write."""

@@ -66,7 +66,10 @@ class _Rule:
 
 
 class Forecast:
-    """For one dataset in one process. ``key`` is the same in each of its epochs, and not 0."""
+    """Guesses what one dataset's items will read, in one process.
+
+    ``key`` is the same in each of its epochs, and not 0.
+    """
 
     def __init__(self, key: int) -> None:
         self._key = key

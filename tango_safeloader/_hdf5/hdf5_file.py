@@ -37,7 +37,10 @@ class Records(ndarray):
 
 
 class HDF5File(ThroughH5py):
-    """A subclass says how h5py opens the file. Names are absolute, and "" is the file itself."""
+    """One opening of a file, which follows it from version to version.
+
+    A subclass says how h5py opens the file. Names are absolute, and "" is the file itself.
+    """
 
     enabled = True
     """False leaves all reading in this process to h5py."""

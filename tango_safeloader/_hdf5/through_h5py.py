@@ -19,7 +19,7 @@ FILE_HOLDERS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET
 
 
 class KeptDataset:
-    """HDF5's own chunk cache dies with the dataset, and opening one costs more than a read."""
+    """A dataset kept open: opening costs more than a read, and empties HDF5's chunk cache."""
 
     def __init__(self, identifier: h5d.DatasetID, readonly: bool) -> None:
         self.identifier, self._readonly = identifier, readonly
@@ -46,7 +46,10 @@ class KeptOrder:
 
 
 class ThroughH5py:
-    """A subclass calls ``drop_datasets`` once it is done with the file, and in ``__del__``."""
+    """Reads a file's datasets with h5py, and keeps them open.
+
+    A subclass calls ``drop_datasets`` once it is done with the file, and in ``__del__``.
+    """
 
     path: str
     _kept: dict[str, KeptDataset] | None

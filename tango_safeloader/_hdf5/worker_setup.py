@@ -12,7 +12,10 @@ from tango_safeloader._hdf5.patch import h5py_patch
 
 @dataclass
 class StorageSetup:
-    """Each worker calls it first. The chunk cache lives, and stays warm, while someone holds it."""
+    """How workers read HDF5. Each calls it first.
+
+    The chunk cache lives, and stays warm, while someone holds it.
+    """
 
     fast_hdf5: bool
     shared_catalog: catalog.Catalog | None = None

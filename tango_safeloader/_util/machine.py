@@ -30,7 +30,7 @@ _local_devices: dict[int, bool] = {}
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")  # Not imported: storage/ uses this module.
+    distributed = sys.modules.get("torch.distributed")  # Not imported: _hdf5 uses this module.
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1

@@ -25,7 +25,7 @@ from tango_safeloader._hdf5.external_files import VIRTUAL_PREFIX, require_source
 from tango_safeloader._util.errors import HandleError, Refusal
 
 _H5PY_ATTRIBUTES = {"_id", "_libver", "_dxpl", "_dcpl", "_readonly", "_cache_props", "_filters"}
-_H5PY_ATTRIBUTES.add("_stored")  # storage/ adds this one in workers.
+_H5PY_ATTRIBUTES.add("_stored")  # The patch of h5py adds this one in workers.
 _REFERENCE_TYPES = {
     "object": (h5py.ref_dtype, h5t.STD_REF_OBJ),
     "region": (h5py.regionref_dtype, h5t.STD_REF_DSETREG),

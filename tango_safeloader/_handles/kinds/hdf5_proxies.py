@@ -56,7 +56,7 @@ class ProxyFile(HDF5File):
         return self._slot.get()
 
     def _drop(self) -> None:
-        self._slot.release()  # The next opening raises if the file is another, and else warns.
+        self._slot.release()  # The next opening checks the file against its stamp.
 
     def _find(self) -> FileVersion:
         recipe = self._slot.recipe
@@ -226,7 +226,7 @@ class _Members(Mapping[str, Any]):
 
 
 class GroupProxy(ObjectProxy):
-    """It hands out proxies, which stay good when the table of open files lets go of their file."""
+    """A file or group. Its members are proxies too, which stay good when the file is let go of."""
 
     __slots__ = ()
     __getitem__ = methods.get_member(_look_up, _set_place)

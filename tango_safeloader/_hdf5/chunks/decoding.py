@@ -51,7 +51,10 @@ def _grid(shape: tuple[int, ...], chunks: tuple[int, ...], size: int) -> _Grid:
 
 
 class Decoder:
-    """Chunks are numbered in C order. h5py reads those that fail here, and says what is corrupt."""
+    """Decodes one dataset's chunks, which are numbered in C order.
+
+    h5py reads those that fail here, and says what is corrupt.
+    """
 
     def __init__(self, name: str, layout: ArrayLayout, known: FileVersion) -> None:
         assert layout.chunks

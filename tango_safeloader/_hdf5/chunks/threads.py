@@ -55,7 +55,7 @@ def for_each(work: Callable[[T], object], tasks: Sequence[T], task_bytes: int) -
 
 def loader_workers() -> int:
     """In a DataLoader's worker, the number of its workers. Elsewhere 0."""
-    data = sys.modules.get("torch.utils.data")  # Never imported here: storage/ needs no torch.
+    data = sys.modules.get("torch.utils.data")  # Never imported here: _hdf5 needs no torch.
     worker = data.get_worker_info() if data else None
     return worker.num_workers if worker else 0
 

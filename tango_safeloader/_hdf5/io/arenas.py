@@ -63,7 +63,7 @@ class Arena:
 
 
 class SharedArena(Arena):
-    """It can be pickled only while a process is being started."""
+    """Memory that processes share. It can be pickled only while one is being started."""
 
     shared = True
 

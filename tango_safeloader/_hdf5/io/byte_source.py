@@ -31,7 +31,7 @@ _START = attrgetter("start")
 
 
 class ByteSource:
-    """A subclass says how to fetch bytes. This class reads ahead, and times the rest."""
+    """A file's bytes. A subclass fetches them; this class reads ahead, and times the rest."""
 
     is_local = False
     memory: Any = None
