@@ -23,6 +23,7 @@ from tango_safeloader._loader.samplers.ordered import BlockShuffleSampler
 from tango_safeloader._pickling.check.checker import Report, check
 from tango_safeloader._pickling.portable import portable
 from tango_safeloader._steps import tango_fixes as _tango_fixes
+from tango_safeloader._steps.files_read import guard_stock_steps as _guard_stock_steps
 from tango_safeloader._steps.mixin import SafeLoaderStep, safeloader_step
 from tango_safeloader._steps.mixin import serve_stock_steps as _serve_stock_steps
 from tango_safeloader._util.errors import Problem, UnpicklableError
@@ -53,3 +54,4 @@ _registration.install(_builtin.KINDS)
 _tango_fixes.apply()
 _serve_plain_loaders()
 _serve_stock_steps()
+_guard_stock_steps()

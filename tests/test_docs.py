@@ -40,7 +40,7 @@ def test_the_tutorial(project):
     output = follow(project, page)
     assert next(code for kind, code in blocks(page) if kind == "text") in output
     assert float(re.search(r"\n  f1 +([\d.]+)", output)[1]) > 0.9
-    assert int(re.search(r"(\d+)% of \d+ are right", output)[1]) > 90
+    assert int(re.search(r"(\d+)% of \d+ are right. The first is [a-z]+", output)[1]) > 90
     assert (project.folder / "batch.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -119,7 +119,7 @@ class Field:
 
     @property
     def spec_keys(self) -> dict[str, Any]:
-        keys = {key: getattr(self, key) for key in self.__annotations__}
+        keys = {key: getattr(self, key) for key in self.__dataclass_fields__}
         return {key: value for key, value in keys.items() if value or (key, value) == ("row", 0)}
 
     def spec(self) -> str | dict[str, Any]:

@@ -21,6 +21,7 @@ from tango_safeloader._util.inputs import Raw, flag, located, number
 _SMALL_BYTES = 2048  # Up to this size of one value, a second copy costs less than Python's checks.
 _EXACT_IN_FLOAT32 = 1 << 24
 _FORM = attrgetter("dtype", "shape")
+_MASKED = frozenset({np.ma.MaskedArray, type(np.ma.masked)})
 _INT64 = np.dtype(np.int64)
 
 
@@ -29,7 +30,8 @@ class SafeCollator(DataCollator[Any]):
     """The default collator: Tango's for dicts, with numpy values stacked too, and else torch's.
 
     In a dict, tensors, numbers and numpy values become tensors. Ragged arrays and anything else
-    stay lists. Python floats stay ``float64`` if one is beyond 2**24, such as a time.
+    stay lists. Python floats stay ``float64`` if one is beyond 2**24, such as a time. What is
+    masked becomes NaN.
 
     :param nested: Collate dicts inside an item too, as torch does, and not keep them in a list.
     """
@@ -43,7 +45,7 @@ class SafeCollator(DataCollator[Any]):
     def __call__(self, items: list[Any]) -> Any:
         first = items[0]
         if type(first) is dict or isinstance(first, Mapping):
-            return {key: self._collate([item[key] for item in items]) for key in first}
+            return {key: self._collate(_unmasked([item[key] for item in items])) for key in first}
         if first is None:
             raise InputError(
                 "The dataset returned None as an item. Does its __getitem__ lack a return?"
@@ -68,7 +70,7 @@ class SafeCollator(DataCollator[Any]):
         if isinstance(first, (int, float)):
             return _stack_numbers(values, _wide_enough(values))
         if self.nested and isinstance(first, Mapping):
-            return {key: self._collate([value[key] for value in values]) for key in first}
+            return {key: self._collate(_unmasked([each[key] for each in values])) for key in first}
         return values
 
 
@@ -105,7 +107,7 @@ class PadCollator(SafeCollator):
             raise InputError(
                 f"Padding needs items that are dicts; got a {type(items[0]).__name__}."
             )
-        columns = {key: [item[key] for item in items] for key in items[0]}
+        columns = {key: _unmasked([item[key] for item in items]) for key in items[0]}
         return self._from_columns(
             {
                 key: each if key in self.values else self._collate(each)
@@ -128,6 +130,22 @@ class PadCollator(SafeCollator):
 def reads_columns(collate_fn: Any) -> bool:
     """Whether a columnar dataset may make whole batches, as nothing needs to see the items."""
     return type(collate_fn) in (SafeCollator, PadCollator)
+
+
+def _unmasked(values: list[Any]) -> list[Any]:
+    """With NaN for what is masked, as netCDF4's gaps are. A tensor would show the fill value."""
+    if _MASKED.isdisjoint(map(type, values)):
+        return values
+    gaps = [each for each in values if np.ma.is_masked(each)]
+    if any(each.dtype.kind in "biu" for each in gaps):
+        raise InputError(
+            "An item has a masked array of whole numbers, and a tensor has no mark for its gaps. "
+            "Say what they are in the dataset, with .filled(value)."
+        )
+    return [
+        each.filled(np.nan) if np.ma.is_masked(each) and each.dtype.kind in "fc" else each
+        for each in values
+    ]
 
 
 def _stack_numpy(values: list[Any]) -> Any:

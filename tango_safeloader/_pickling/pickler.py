@@ -14,12 +14,14 @@ from tango_safeloader._handles.proxy import recipe_of, reduce_handle, reduction
 from tango_safeloader._handles.recipe import Recipe
 from tango_safeloader._pickling import reducers
 from tango_safeloader._pickling.modules import unimportable
+from tango_safeloader._util.patch import at_fork
 
 _PROCESS_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 _BETTER_BY_DEFAULT = (types.MethodType, functools.partial)  # Than by multiprocessing's reducers.
 _TORCH_DATA = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
 
 _by_value_lock = threading.Lock()
+at_fork(after_in_child=lambda: globals().update(_by_value_lock=threading.Lock()))
 
 
 class Pickler(cloudpickle.Pickler):

@@ -1,18 +1,20 @@
 """Refusing a cached result whose data has changed, where the step's id cannot show that.
 
 A dataset class of the user's gets its files by a name, and only that name is in the id. So the
-files that a step's datasets hold are recorded beside its result, and checked before that is used.
+data files that a step names, or that its datasets hold, are recorded beside its result, and checked
+before that is used. This holds for our steps, and for any that returns a dataset.
 """
 
+import functools
 import json
 import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
 from tango.common.dataset_dict import DatasetDictBase
 from tango.step import Step
 from tango.workspaces import LocalWorkspace
@@ -25,38 +27,43 @@ from tango_safeloader._hdf5.io.identity import DigestBudget, Stamp
 from tango_safeloader._hdf5.io.remote.credentials import is_url
 from tango_safeloader._pickling.libraries import is_library
 from tango_safeloader._pickling.portable import without_portable
+from tango_safeloader._steps.arguments import leaves, steps_in
+from tango_safeloader._steps.base import CheckedStep
+from tango_safeloader._steps.hdf5.relocation import FileSource
 from tango_safeloader._util import object_graph
 from tango_safeloader._util.errors import HandleError, InputError, Refusal, printable
+from tango_safeloader._util.patch import Patch
 
 _ENDINGS = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".mat", ".npy", ".npz")
 _LONG = 256  # A longer container is searched only if its first element holds a file.
 
 
 class FilesRead:
-    """The files of one run of a step, which were there before it began."""
+    """The files that one run of a step reads, but for those that the run itself has made."""
 
-    def __init__(self) -> None:
-        self._began_ns = time.time_ns()
+    def __init__(self, step: Step[Any], workspace: Any) -> None:
+        self._step, self._record, self._began = step, _record_of(step, workspace), time.time()
         self._paths: set[str] = set()
 
     def add(self, dataset: Any) -> None:
-        self._paths.update(_paths_in(dataset))
+        for path in _paths_in(dataset) if self._record else ():
+            # A time in the future is another machine's clock.
+            if os.path.isfile(path) and not self._began <= os.path.getmtime(path) <= time.time():
+                self._paths.add(os.path.abspath(path))
 
-    def record(self, step: Step[Any], workspace: Any) -> None:
-        if not (record := _record_of(step, workspace)):
+    def record(self) -> None:
+        """Each is listed with the path that it would have in a copy of the project."""
+        if not self._record:
             return
-        stamps, budget, here = [], DigestBudget(), Path.cwd()
+        self.add(list(_named_by(self._step)))
+        files, budget = [], DigestBudget()
         for path in sorted(filter(os.path.isfile, self._paths)):
-            stamp = Stamp.of(path).stored()
-            if (stamp.mtime_ns or 0) < self._began_ns:
-                stamp = budget.with_digest(stamp)
-                if Path(stamp.path).is_relative_to(here):  # So that a copied project has its own.
-                    stamp = replace(stamp, path=os.path.relpath(stamp.path))
-                stamps.append(stamp.as_json())
-        record.unlink(missing_ok=True)
-        if stamps:
-            (draft := record.with_suffix(".draft")).write_text(json.dumps(stamps))
-            draft.replace(record)
+            in_copy = os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
+            files.append((in_copy, budget.with_digest(Stamp.of(path).stored()).as_json()))
+        self._record.unlink(missing_ok=True)
+        if files:
+            (draft := self._record.with_suffix(".draft")).write_text(json.dumps(files))
+            draft.replace(self._record)
 
 
 def refuse_if_changed(step: Step[Any], workspace: Any) -> None:
@@ -64,7 +71,8 @@ def refuse_if_changed(step: Step[Any], workspace: Any) -> None:
     record = _record_of(step, workspace)
     if not (record and record.exists() and step in workspace.step_cache):
         return
-    for stamp in (Stamp(**each) for each in json.loads(record.read_text())):
+    for in_copy, stored in json.loads(record.read_text()):
+        stamp = Stamp(**stored | ({"path": in_copy} if os.path.exists(in_copy) else {}))
         try:
             if os.path.exists(stamp.path):
                 stamp.pinned()
@@ -72,10 +80,49 @@ def refuse_if_changed(step: Step[Any], workspace: Any) -> None:
             raise InputError(
                 f'step "{step.name}" has a cached result that was made from '
                 f"{printable(stamp.path, one_line=True)}, and that file has changed since. The "
-                "step's id does not show that. To compute it again, give the file a new name, or "
-                "raise the VERSION of the step that opens it. To keep the result, delete "
-                f"{record}."
+                "step's id does not show that. To compute it again, give the file a new name, use "
+                "a new workspace, or, if a step of yours opens the file, give its class a new "
+                f"VERSION. To keep the result, delete {record}."
             ) from None
+
+
+def guard_stock_steps() -> None:
+    """For good: record the files of a result that is a dataset, and check any step's record."""
+
+    def recording(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def run(step: Step[Any], workspace: Any, *args: Any, **kwargs: Any) -> Any:
+            files = FilesRead(step, workspace)
+            result = stock(step, workspace, *args, **kwargs)
+            is_dataset = issubclass(type(result), (Dataset, DatasetDictBase))
+            if is_dataset and not isinstance(step, CheckedStep):
+                files.add(result)
+                files.record()
+            return result
+
+        return run
+
+    def checking(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def result(step: Step[Any], workspace: Any = None, *args: Any, **kwargs: Any) -> Any:
+            refuse_if_changed(step, workspace)
+            return stock(step, workspace, *args, **kwargs)
+
+        return result
+
+    Patch(Step, "_run_with_work_dir", recording).apply()
+    Patch(Step, "result", checking).apply()
+    Patch(Step, "ensure_result", checking).apply()
+
+
+def _named_by(step: Step[Any]) -> Iterator[Any]:
+    """The text among a step's arguments, and among those of the uncached steps before it."""
+    for _, value in leaves(step.kwargs):
+        if issubclass(type(value), (str, PurePath)):
+            yield value
+    for earlier in steps_in(step.kwargs):
+        if not (earlier.cache_results or isinstance(earlier, FileSource)):
+            yield from _named_by(earlier)
 
 
 def _record_of(step: Step[Any], workspace: Any) -> Path | None:
@@ -117,8 +164,10 @@ def _parts(obj: Any) -> list[Any]:
     cls = type(obj)
     if issubclass(cls, HDF5Dataset):  # The id of the step that has made one follows its files.
         return [] if obj._hdf5.made_by else obj._hdf5.sources.files
-    if cls in (list, tuple, dict):
-        values = obj.values() if cls is dict else obj
+    if cls is np.ndarray:
+        return [_parts(obj.ravel().tolist())] if obj.dtype.kind in "UO" else []
+    if issubclass(cls, (list, tuple, set, dict)):
+        values = dict.values(obj) if issubclass(cls, dict) else obj
         return list(values) if len(obj) <= _LONG or _paths_in([next(iter(values))]) else []
     if issubclass(cls, (Dataset, DatasetDictBase)) or not is_library(cls.__module__):
         return list(object_graph.instance_dict(obj).values())

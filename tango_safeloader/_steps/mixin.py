@@ -12,9 +12,11 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from tango.common.dataset_dict import DatasetDictBase
 from tango.format import Format
 from tango.integrations.torch import TorchFormat
 from tango.step import FunctionalStep, Step
+from torch.utils.data import Dataset
 
 from tango_safeloader._handles import kind_table
 from tango_safeloader._handles.registration import enable_subclass
@@ -26,7 +28,7 @@ from tango_safeloader._pickling.check.dry_run import DryRun
 from tango_safeloader._pickling.modules import Imports
 from tango_safeloader._steps.arguments import bind_loaders
 from tango_safeloader._steps.base import CheckedStep, run_parameters, with_defaults
-from tango_safeloader._steps.files_read import FilesRead, refuse_if_changed
+from tango_safeloader._steps.files_read import FilesRead
 from tango_safeloader._steps.validation import DEFAULT, StepKeys, plan_step
 from tango_safeloader._steps.waiting import log_waiting
 from tango_safeloader._util import object_graph
@@ -78,14 +80,6 @@ class SafeLoaderStep(CheckedStep[T]):
             refuse_unknown(options, KEYS, "loader option")
             return SafeDataLoader(dataset, **options)
 
-    def result(self, workspace: Any = None, needed_by: Step[Any] | None = None) -> T:
-        refuse_if_changed(self, workspace)
-        return super().result(workspace, needed_by)
-
-    def ensure_result(self, workspace: Any = None) -> None:
-        refuse_if_changed(self, workspace)
-        super().ensure_result(workspace)
-
     def _step_keys(self, kwargs: Mapping[str, Any]) -> StepKeys:
         return StepKeys.read(self._given_keys, with_defaults(type(self), kwargs))
 
@@ -123,21 +117,18 @@ class SafeLoaderStep(CheckedStep[T]):
         # Only the call of run() is wrapped, since this method also runs the steps upstream.
         if "run" in vars(self):
             return super()._run_with_work_dir(workspace, needed_by)
-        run, files = self.run, FilesRead()
+        run, files = self.run, FilesRead(self, workspace)
         vars(self)["run"] = functools.wraps(run)(functools.partial(self._run_safely, run, files))
         try:
-            result = super()._run_with_work_dir(workspace, needed_by)
-            files.record(self, workspace)
-            return result
+            return super()._run_with_work_dir(workspace, needed_by)
         finally:
             del vars(self)["run"]
             self._defaults = None
 
     def _run_safely(self, run: Callable[..., Any], files: FilesRead, /, **kwargs: Any) -> Any:
         defaults = self._defaults = self._defaults_for(kwargs)
-        if self.cache_results:
-            defaults.note_dataset = files.add
-            files.add([value for name, value in kwargs.items() if "dataset" in name])
+        defaults.note_dataset = files.add
+        files.add([value for name, value in kwargs.items() if "dataset" in name])
         kwargs = {name: bind_loaders(value, name, defaults) for name, value in kwargs.items()}
         started = time.perf_counter()
         with running(defaults):
@@ -148,11 +139,15 @@ class SafeLoaderStep(CheckedStep[T]):
         if inspect.isgenerator(result) or (drained and issubclass(type(result), Iterator)):
             if hasattr(type(result), "write"):  # A file is an iterator too, and may be a writer.
                 self._cacheable(result)
-            return self._continue_safely(result, defaults, seconds)
+            return self._continue_safely(result, defaults, seconds, files)
+        files.add(result if issubclass(type(result), (Dataset, DatasetDictBase)) else ())
+        files.record()
         log_waiting(defaults, seconds)
         return self._cacheable(result)
 
-    def _continue_safely(self, items: Any, defaults: StepDefaults, seconds: float) -> Iterator[Any]:
+    def _continue_safely(
+        self, items: Any, defaults: StepDefaults, seconds: float, files: FilesRead
+    ) -> Iterator[Any]:
         """A generator's body runs after ``run()`` has returned, perhaps within another step."""
         try:
             while True:
@@ -163,6 +158,7 @@ class SafeLoaderStep(CheckedStep[T]):
                 if item is _END:
                     break
                 yield self._cacheable(item)
+            files.record()
             log_waiting(defaults, seconds)
         finally:
             if inspect.isgenerator(items):

@@ -21,6 +21,7 @@ from tango.integrations.torch import (
 )
 from tango.step import Step
 
+from tango_safeloader._dataset.dataset import refuse_overlap_between_steps
 from tango_safeloader._loader.step_defaults import StepDefaults
 from tango_safeloader._steps.arguments import is_pending
 from tango_safeloader._steps.base import with_defaults
@@ -99,6 +100,8 @@ class SafeTrainStep(ModelStep[Model], TorchTrainStep):
             config.distributed_port = _free_port()
         splits = [train_split, *filter(None, [validation_split])]
         refuse_unknown(splits, dataset_dict, "split")
+        if not any(step.kwargs.get("allow_overlap") for step in self.recursive_dependencies):
+            refuse_overlap_between_steps({split: dataset_dict[split] for split in splits})
         with ExitStack() as restoring:
             for split in splits:
                 restoring.enter_context(borrowed_data(dataset_dict[split]))

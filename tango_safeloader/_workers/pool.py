@@ -69,7 +69,7 @@ class WorkerPool:
         self._unwanted = [0] * size
         """For each worker, how many results are still to come from an earlier run of tasks."""
         self._failure: BaseException | None = None
-        self._crew = _Crew()
+        self._crew, self._has_given = _Crew(), False
         # With a priority, it also runs at exit, before multiprocessing waits for its children.
         self.close = util.Finalize(self, self._crew.end, (_GRACE_SECONDS,), exitpriority=10)
         self._launch()
@@ -113,6 +113,7 @@ class WorkerPool:
         """That worker's oldest result, once ``wait`` has named it."""
         worker = self._crew.workers[worker_id]
         self._tasks[worker_id].popleft()
+        self._has_given = True
         try:
             return self._codec.decode(worker.results.popleft(), worker.batch_buffer)
         except Exception as error:
@@ -160,6 +161,7 @@ class WorkerPool:
     def _start_clean(self, trouble: ForkTrouble) -> None:
         self.kill()
         self.start.fall_back(trouble)
+        self.start.follows_forks = self._has_given
         self._unwanted = [0] * self.size
         self._failure = WorkerError(f"{trouble} Clean workers could not be started instead.")
         self._launch()

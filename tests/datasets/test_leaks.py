@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from tango import Step
+from tango.step import StepIndexer
 from tango.workspaces import LocalWorkspace
 
 from tango_safeloader import HDF5Dataset
@@ -232,3 +233,50 @@ def test_rows_that_a_virtual_dataset_gives():
             splits_of(splits={"train": "all.h5", "test": test})
     with pytest.raises(InputError, match="rows in common"):
         splits_of(path=["all.h5", "a.h5"], split_by="file", splits={"train": 0.5, "test": 0.5})
+
+
+def test_virtual_rows_along_another_axis():
+    write("a.h5", x=np.arange(40).reshape(4, 10))
+    for name, columns_ in (("left.h5", np.s_[:5]), ("right.h5", np.s_[5:])):
+        layout = h5py.VirtualLayout((4, 5), "i8")
+        layout[:] = h5py.VirtualSource("a.h5", "x", (4, 10))[:, columns_]
+        with h5py.File(name, "w") as file:
+            file.create_virtual_dataset("x", layout)
+    fields = {"x": {"name": "x", "axis": 1}}
+    assert len(splits(fields=fields, splits={"train": "left.h5", "test": "right.h5"})["test"]) == 5
+    with pytest.raises(InputError, match="5 rows in common"):
+        splits(fields=fields, splits={"train": "left.h5", "test": "a.h5"})
+
+
+def test_a_table_that_matches_the_key_of_an_origin():
+    write("a.h5", x=[1]), write("b.h5", x=[2])
+    with open("labels.csv", "w") as file:
+        file.write("scan,y\nb,8\na,7\n")
+    table = {"path": "labels.csv", "key": "scan", "match": "f"}
+    fields = {"x": "x", "f": {"origin": "file"}, "y": {"table": "y"}}
+    assert column(HDF5Dataset("?.h5", fields, table=table), "y") == [7, 8]
+
+
+def test_training_and_validation_splits_from_two_steps():
+    def train(fold, **keys):
+        def data(n, split):
+            return StepIndexer(step(path="a.h5", fields=["x", "y"], folds=2, fold=n, **keys), split)
+
+        both = {"train": data(0, "train"), "validation": data(fold, "validation")}
+        return Step.from_params(
+            {
+                "type": "safeloader::train",
+                "dataset_dict": {"splits": both},
+                "validation_split": "validation",
+                "train_dataloader": {"batch_size": 4},
+                "model": {"type": "tango_safeloader.demo.Classifier", "classes": 2},
+                "training_engine": {"optimizer": {"type": "torch::Adam"}},
+                "train_steps": 1,
+            }
+        ).result(LocalWorkspace("workspace"))
+
+    write("a.h5", x=np.arange(8.0), y=np.arange(8) % 2)
+    with pytest.raises(InputError, match=r"have 4 rows in common.*different steps"):
+        train(fold=1)
+    for model in (train(fold=0), train(fold=1, allow_overlap=True)):
+        assert model.layers[0].in_features == 1

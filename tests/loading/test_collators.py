@@ -8,7 +8,7 @@ from tango.common.exceptions import ConfigurationError
 from tango.integrations.torch import ConcatTensorDictsCollator, DataCollator
 from torch.utils.data import default_collate
 
-from tango_safeloader import HDF5Dataset, SafeCollator, SafeDataLoader
+from tango_safeloader import HDF5Dataset, PadCollator, SafeCollator, SafeDataLoader
 from tango_safeloader._loader.collate import PadCollator
 from tango_safeloader._loader.components import check_arguments
 
@@ -198,3 +198,14 @@ def test_python_floats_that_float32_would_round_to_other_integers_stay_wide(valu
     batch = SafeCollator()([{"time": value} for value in values])["time"]
     assert (batch.dtype, batch.tolist()) == (dtype, values)
     assert PadCollator("time")([{"time": values}])["time"].tolist() == [values]
+
+
+@pytest.mark.parametrize("collate", [SafeCollator(), PadCollator(["x"])])
+def test_what_is_masked_becomes_nan_or_is_refused(collate):
+    def items(dtype, mask):
+        return [{"x": np.array([3, 4], dtype)}, {"x": np.ma.array([1, -999], dtype, mask=mask)}]
+
+    np.testing.assert_equal(collate(items("f4", [0, 1]))["x"].numpy(), [[3, 4], [1, np.nan]])
+    assert collate(items("i4", [0, 0]))["x"].tolist() == [[3, 4], [1, -999]]
+    with pytest.raises(ValueError, match="masked array of whole numbers"):
+        collate(items("i4", [0, 1]))

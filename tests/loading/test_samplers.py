@@ -276,3 +276,22 @@ def test_a_subclass_with_its_own_items_or_length_is_sampled_by_those(tmp_path):
     assert np.bincount([LABELS[i] for i in BalancedSampler(shorter, "y")]).tolist() == [25, 25]
     with pytest.raises(ConfigurationError, match="60 stored samples, but this Shorter has 50"):
         shorter.split({"train": 0.5, "test": 0.5})
+
+
+def test_a_dataset_that_grows_is_read_whole_or_refused():
+    rows = [0, 1, 2, 3]
+    whole = [
+        SafeDataLoader(rows, shard=True, shuffle=True),
+        SafeDataLoader(rows, sampler=BlockShuffleSampler(rows, block_size=2)),
+    ]
+    refused = [
+        SafeDataLoader(rows, sampler=BalancedSampler(rows, labels=[0, 0, 1, 1])),
+        SafeDataLoader(rows, batch_sampler=BucketBatchSampler(rows, batch_size=1, lengths=rows)),
+    ]
+    assert [len(list(loader)) for loader in whole + refused] == [4] * 4
+    rows += [4, 5, 6]
+    for loader in whole:
+        assert sorted(batch.item() for batch in loader) == rows and len(loader) == 7
+    for loader in refused:
+        with pytest.raises(InputError, match="has 7 samples, but had 4"):
+            list(loader)

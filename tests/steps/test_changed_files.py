@@ -4,12 +4,17 @@ import gc
 import os
 import pickle
 import shutil
+import sqlite3
 import subprocess
+import sys
 
 import h5py
+import numpy as np
 import pytest
 from harness import ref
 from tango import Step
+from tango.common import DatasetDict
+from tango.step import StepIndexer
 from tango.workspaces import LocalWorkspace
 
 from tango_safeloader import HDF5Dataset, SafeDataLoader, SafeLoaderStep, lazy
@@ -41,8 +46,8 @@ class Rows:
         return 2
 
     def __getitem__(self, index):
-        source = self.source[0] if type(self.source) is list else self.source
-        return {"x": (h5py.File(source) if type(source) is str else source)["x"][index]}
+        source = self.source[0] if type(self.source) in (list, np.ndarray) else self.source
+        return {"x": (h5py.File(source) if isinstance(source, str) else source)["x"][index]}
 
 
 DATASETS = {
@@ -50,6 +55,7 @@ DATASETS = {
     "lazy": lambda: Rows(lazy(h5py.File, "a.h5")),
     "named": lambda: Rows("a.h5"),
     "listed": lambda: Rows(["a.h5"] * 1000),
+    "in an array": lambda: Rows(np.array(["a.h5"] * 1000)),
     "HDF5Dataset": lambda: HDF5Dataset("a.h5", "x"),
 }
 
@@ -100,8 +106,75 @@ def test_a_copied_project_is_checked_by_its_own_file_and_a_missing_one_is_no_cha
     write([5, 6])
     monkeypatch.chdir("../copy")
     assert result(Total(how="open")) == 3
-    os.remove("a.h5")
+    os.remove("a.h5"), os.remove("../project/a.h5")
     assert result(Total(how="open")) == 3
+
+
+def test_from_another_folder_and_with_a_time_in_the_future(monkeypatch):
+    os.utime("a.h5", (2**32, 2**32))
+    assert result(Total(how="open")) == 3
+    write([5, 6])
+    monkeypatch.chdir("..")
+    with pytest.raises(InputError, match="that file has changed"):
+        Total(how="open").result(LocalWorkspace("project/workspace"))
+
+
+class Eager(Step):
+    CACHEABLE = True
+
+    def run(self, path):
+        with h5py.File(path) as file:
+            return DatasetDict({"train": [{"x": value} for value in file["x"][:]]})
+
+
+class Held(Step):
+    def run(self, path):
+        return DatasetDict({"train": Rows(h5py.File(path))})
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_step_that_reads_its_file_and_closes_it(is_cached):
+    def total():
+        return result(
+            Total(dataset=StepIndexer(Eager(path="a.h5", cache_results=is_cached), "train"))
+        )
+
+    assert total() == 3
+    write([5, 6])
+    with pytest.raises(InputError, match="that file has changed"):
+        result(Eager(path="a.h5")) if is_cached else total()
+
+
+def test_a_cached_dataset_does_not_read_the_original_for_a_copy_that_has_changed(monkeypatch):
+    result(Held(path="a.h5"))
+    shutil.copytree(".", "../copy")
+    monkeypatch.chdir("../copy")
+    write([5, 6])
+    with pytest.raises(InputError, match="that file has changed"):
+        result(Total(dataset=StepIndexer(Held(path="a.h5"), "train")))
+
+
+class Database(Step):
+    def run(self):
+        return lazy(sqlite3.connect, "a.db")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/locks")
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_a_database_is_hashed_unless_that_would_drop_its_locks(is_locked):
+    writer = sqlite3.connect("a.db", isolation_level=None)
+    writer.execute("CREATE TABLE rows AS SELECT 7")
+    if is_locked:
+        writer.execute("BEGIN EXCLUSIVE")
+    result(Database())
+    if is_locked:
+        other = "import sqlite3; sqlite3.connect('a.db', timeout=0).execute('BEGIN EXCLUSIVE')"
+        done = subprocess.run([sys.executable, "-c", other], capture_output=True, timeout=60)
+        assert b"database is locked" in done.stderr
+    else:
+        os.utime("a.db", (1, 1))
+        assert result(Database()).execute("SELECT * FROM rows").fetchall() == [(7,)]
+    writer.close()
 
 
 def test_a_file_that_the_run_itself_writes_may_change():

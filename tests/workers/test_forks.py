@@ -18,6 +18,7 @@ import h5py
 import handle_cases
 import numpy as np
 import pytest
+import torch
 import toy
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -357,3 +358,13 @@ def test_a_record_reaches_a_loggers_own_handler_once(tmp_path):
         logger.removeHandler(handler)
         handler.close()
     assert (tmp_path / "log").read_text() == "[worker 0] row 0\n"
+
+
+@pytest.mark.slow
+def test_clean_workers_that_take_over_do_not_repeat_the_forks_draws():
+    def draw(index):
+        if index == 3 and is_fork():
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+        return torch.rand(()).item()
+
+    assert len(set(rows(toy.Calls(draw, 6), num_workers=1, prefetch_factor=1))) == 6

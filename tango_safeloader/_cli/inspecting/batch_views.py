@@ -36,7 +36,7 @@ def figures_of(value: Any) -> dict[str, Any]:
     found = {"shape": [len(value), *shape] if is_list else shape, "dtype": kind}
     if not (arrays and all(array.dtype.kind in "biuf" for array in arrays)):
         return found | {
-            "examples": [str(each)[:40] for each in (value if is_list else [value])[:3]]
+            "examples": [_as_text(each)[:40] for each in (value if is_list else [value])[:3]]
         }
     numbers = np.concatenate([array.reshape(-1) for array in arrays])
     if len(finite := numbers[np.isfinite(numbers)]):
@@ -104,7 +104,11 @@ def _text(value: np.ndarray, names: list[Any] | None) -> str:
     single = value.item() if value.size == 1 else value.tolist()
     if names and type(single) is int and 0 <= single < len(names):
         return str(names[single])
-    return f"{single:.4g}" if isinstance(single, float) else str(single)
+    return f"{single:.4g}" if isinstance(single, float) else _as_text(single)
+
+
+def _as_text(value: Any) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _is_collated(value: Any) -> bool:
@@ -116,5 +120,5 @@ def _as_array(value: Any) -> np.ndarray:
         value = value.detach().cpu().to_dense()
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy()
     return np.asarray(
-        value if isinstance(value, (np.ndarray, np.generic, int, float)) else str(value)
+        value if isinstance(value, (np.ndarray, np.generic, int, float)) else _as_text(value)
     )

@@ -17,7 +17,7 @@ from tango_safeloader._dataset.choosing.scans import (
 )
 from tango_safeloader._dataset.choosing.text_files import Sheet, full_path, is_number
 from tango_safeloader._dataset.fields import Field
-from tango_safeloader._dataset.files.sources import Sources
+from tango_safeloader._dataset.files.sources import Sources, resolve_field
 from tango_safeloader._dataset.reading.values import objects
 from tango_safeloader._dataset.samples import Samples
 from tango_safeloader._util.errors import InputError
@@ -58,9 +58,10 @@ class JoinSpec:
     def join(self, sources: Sources) -> "Join":
         keys = self.sheet.cells(self.key)
         filled = np.array([*(row for row, key in enumerate(keys) if key), -1], np.int32)
-        matcher = Matcher([key for key in keys if key], self.match.origin)
         with located("table"):
-            rows = map_rows(sources, self.match, lambda v, _: filled[matcher.find(v)], np.int32)
+            match = resolve_field(sources.files[0], sources.groups[0], self.match, sources.fields)
+            matcher = Matcher([key for key in keys if key], match.origin)
+            rows = map_rows(sources, match, lambda v, _: filled[matcher.find(v)], np.int32)
             if twins := [matcher.texts[place] for pair in matcher.twins.items() for place in pair]:
                 raise InputError(
                     f"{self.sheet.path} has several rows for one {self.key!r}: {shown(twins)}."

@@ -211,10 +211,12 @@ class Sources:
     def virtual_spans(self) -> dict[int, list[RowSpan]]:
         """For each source that is a virtual dataset, the stored rows that it gives."""
         self.identities()
-        spans = {}
-        for source, names in self._may_be_virtual.items():
-            with opened(self.files[self.file_of[source]]) as file:
-                spans[source] = virtual_spans(file, names)
+        fields = [each for each in self.fields.values() if each.reads_dataset and not each.whole]
+        axes, spans = {each.axis or 0 for each in fields}, {}
+        if len(axes) == 1 and not any(each.offsets for each in fields):  # Rows are that axis.
+            for source, names in self._may_be_virtual.items():
+                with opened(self.files[self.file_of[source]]) as file:
+                    spans[source] = virtual_spans(file, names, min(axes))
         return spans
 
     def require_same_content(self, digests: Mapping[str, str] | None = None) -> None:

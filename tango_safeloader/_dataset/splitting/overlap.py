@@ -13,7 +13,6 @@ from tango_safeloader._dataset.table import Table
 from tango_safeloader._util.errors import InputError
 
 ALLOW = "If that is meant, write allow_overlap: true."
-_ALL_ROWS = 1 << 62
 
 
 def rows_also_in(table: Table, other: Table) -> np.ndarray | None:
@@ -21,18 +20,18 @@ def rows_also_in(table: Table, other: Table) -> np.ndarray | None:
     ours, theirs = table.sources, other.sources
     if not np.intersect1d(_identities(ours, _used(table)), _identities(theirs, _used(other))).size:
         return None
-    same: dict[int, list[tuple[int, RowSpan]]] = defaultdict(list)
-    for source, span in _spans(theirs):
-        same[span.identity].append((source, span))
+    our_spans, their_spans = list(_spans(ours)), list(_spans(theirs))
+    lengths: dict[int, int] = defaultdict(int)
+    for _, span in our_spans + their_spans:
+        lengths[span.identity] = max(lengths[span.identity], span.there.stop)
+    taken = {identity: np.zeros(length, bool) for identity, length in lengths.items()}
     covered, rows = other.samples.covered(), np.zeros(ours.starts[-1], bool)
-    for source, span in _spans(ours):
-        for twin, twins_span in same[span.identity]:
-            start = max(span.there.start, twins_span.there.start)
-            both = range(start, min(span.there.stop, twins_span.there.stop))
-            if both:
-                marked = _part(rows, ours, source, span, both)
-                taken = _part(covered, theirs, twin, twins_span, both)
-                marked |= taken if len(taken) == len(marked) else taken.any()
+    for source, span in their_spans:
+        here, there = _views(covered, theirs, source, span, taken)
+        there |= here if len(here) == len(there) else here.any()
+    for source, span in our_spans:
+        here, there = _views(rows, ours, source, span, taken)
+        here |= there if len(here) == len(there) else there.any()
     return rows
 
 
@@ -78,14 +77,17 @@ def _identities(sources: Sources, used: Any) -> np.ndarray:
 
 def _spans(sources: Sources) -> Iterator[tuple[int, RowSpan]]:
     for source, identity in enumerate(sources.identities().tolist()):
-        rows = range(_ALL_ROWS if sources.whole else sources.lengths[source])
+        rows = range(sources.lengths[source])
         for span in (RowSpan(identity, rows, rows), *sources.virtual_spans.get(source, ())):
             yield source, span
 
 
-def _part(flags: np.ndarray, sources: Sources, source: int, span: RowSpan, there: range) -> Any:
-    """The view of ``flags``, one for each position, that stands for some stored rows."""
-    own, here = flags[sources.starts[source] :][: sources.lengths[source]], span.here
-    if len(here) == len(span.there):
-        here = here[there.start - span.there.start : there.stop - span.there.start]
-    return own if sources.whole else own[here.start : here.stop]
+def _views(
+    flags: np.ndarray, sources: Sources, source: int, span: RowSpan, stored: dict[int, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """A span's part of the flags for each position, and of those for each stored row."""
+    here, there = flags[sources.starts[source] :][: sources.lengths[source]], stored[span.identity]
+    if sources.whole and not sources.virtual_spans.get(source):  # One position is all its rows.
+        return here, there
+    there = there[span.there.start : span.there.stop]
+    return (here if sources.whole else here[span.here.start : span.here.stop]), there

@@ -1,12 +1,14 @@
 """The identity of a file: enough to tell, later, whether it is still the same one."""
 
 import os
+import re
 import shlex
 import sys
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -96,7 +98,7 @@ class Stamp:
         if self.inode is not None and not self.digest:
             return now
         if not self._has_same_content(now):
-            raise HandleError(self._modified())
+            raise HandleError(self._modified(now))
         return now.fixed(self.digest)
 
     def fixed(self, digest: str | None = None) -> "Stamp":
@@ -115,11 +117,13 @@ class Stamp:
         is_quick = self.inode is None and (self.size or 0) <= _HASHED_UNASKED
         if now.mtime_ns == self.mtime_ns and not (is_known and is_quick):
             return True
-        return is_known and content_digest(self.path) == self.digest
+        if is_known and not _is_locked_here(self):
+            return content_digest(self.path) == self.digest
+        return now.mtime_ns == self.mtime_ns
 
-    def _modified(self) -> str:
+    def _modified(self, now: "Stamp") -> str:
         cure = "Restore it, or make the dataset or run the step that opened it again."
-        if self.mtime_ns and self.digest in (None, _UNKNOWN):
+        if self.mtime_ns and now.size == self.size and self.digest in (None, _UNKNOWN):
             time = "{}.{:09}".format(*divmod(self.mtime_ns, 10**9))
             cure += f" If it was only copied or touched: touch -d @{time} {shlex.quote(self.path)}"
         return f"{self.path} was modified after this dataset or result was made of it. {cure}"
@@ -139,8 +143,10 @@ class Stamp:
             # Closing the file will move its time, so its content identifies it instead.
             digest = _hdf5_digest(self.path, self.size, self.mtime_ns, _stat(self.path).st_ctime_ns)
             return replace(stamp, mtime_ns=None, digest=digest)
-        budget = for_cache.get()
-        return budget.with_digest(stamp) if budget else stamp
+        if not (budget := for_cache.get()):
+            return stamp
+        is_known = self.digest not in (None, _UNKNOWN)
+        return replace(stamp, digest=self.digest) if is_known else budget.with_digest(stamp)
 
     def as_json(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if v is not None and v is not False}
@@ -153,8 +159,7 @@ class DigestBudget:
         self._bytes_left = _HASHED_UNASKED
 
     def with_digest(self, stamp: Stamp) -> Stamp:
-        # Not for a database: a second open and close would drop this process's locks on it.
-        if stamp.changing or stamp.size is None or not os.path.isfile(stamp.path):
+        if stamp.size is None or not os.path.isfile(stamp.path) or _is_locked_here(stamp):
             return stamp
         if not (digest := known_digest(stamp.path)) and stamp.size <= self._bytes_left:
             self._bytes_left -= stamp.size
@@ -195,6 +200,17 @@ def _stat(path: str) -> os.stat_result:
         return os.stat(path)
     except OSError as error:
         raise HandleError(f"Cannot open {path}: {error.strerror}.") from None
+
+
+def _is_locked_here(stamp: Stamp) -> bool:
+    """Whether opening and closing the file might drop this process's locks on it, as SQLite's."""
+    if stamp.hdf5:
+        return False
+    try:
+        locks = Path("/proc/locks").read_text()
+    except OSError:
+        return True
+    return bool(re.search(rf"POSIX .* {os.getpid()} \w+:\w+:{_stat(stamp.path).st_ino} ", locks))
 
 
 def _generation(path: str) -> int | None:

@@ -89,6 +89,9 @@ class LoaderService:
         try:
             datapipes.seed(self._dataset, opening.datapipe_seed)
             if not self._is_set_up:
+                if self._start.follows_forks and not opening.stream:
+                    # The forks' seed would repeat their draws. Only a stream must be read again.
+                    self._program.base_seed = derive(self._program.base_seed, "again") >> 2
                 self._set_up()
                 self._fetcher = None if opening.stream else self._make_fetcher()
                 self._is_set_up = True

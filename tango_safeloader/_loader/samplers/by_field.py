@@ -53,6 +53,9 @@ class BalancedSampler(SeededShare):
         _check_field(field, labels, "labels", seed)
         return None if num_samples is None else integer("num_samples", num_samples, 1)
 
+    def _follow_length(self, samples: int) -> None:
+        _require_same_length(self, "_classes", samples)
+
     def order(self, epoch: int, loader_seed: int | None, share: RankShare) -> np.ndarray:
         self._follow(share)
         require_memory(self, self.total_size)
@@ -124,6 +127,9 @@ class BucketBatchSampler(SeededShare):
         size = integer("batch_size", batch_size, 1)
         return size, flag("drop_last", drop_last), integer("window", window, 1)
 
+    def _follow_length(self, samples: int) -> None:
+        _require_same_length(self, "_lengths", samples)
+
     def length(self, share: RankShare) -> int:
         self._follow(share)
         steps, rest = divmod(len(self._lengths), self.batch_size * self.num_replicas)
@@ -149,6 +155,15 @@ class BucketBatchSampler(SeededShare):
             own = own[np.argsort(own == count - 1, kind="stable")]  # Only its last may be short.
         bounds = zip(edges[own].tolist(), edges[own + 1].tolist(), strict=True)
         return np.fromiter((ranked[start:end] for start, end in bounds), object, len(own))
+
+
+def _require_same_length(sampler: Any, column: str, samples: int) -> None:
+    """``column`` names the attribute with a value for each sample, which is not set at first."""
+    if (known := vars(sampler).get(column)) is not None and len(known) != samples:
+        raise InputError(
+            f"The dataset has {samples:,} samples, but had {len(known):,} when its "
+            f"{type(sampler).__name__} was made. Make the sampler and the loader again."
+        )
 
 
 def _check_field(field: Any, given: Any, name: str, seed: Any) -> None:

@@ -182,6 +182,12 @@ class ByRank(Ordered, DistributedSampler[int]):
             self._total = self.total_size if self._total is None else self._total
             self.rank, self.num_replicas = share
             self._set_total(self._total)
+        self._follow_length(len(self.dataset))  # type: ignore[arg-type]
+
+    def _follow_length(self, samples: int) -> None:
+        """The dataset may have grown or shrunk since the last pass."""
+        if self.num_samples != -(-samples // self.num_replicas) or self._total is not None:
+            self._set_total(samples)
 
     def _set_total(self, samples: int) -> None:
         if self._total is not None:

@@ -17,7 +17,7 @@ from tango.step_caches import LocalStepCache
 from tango.workspaces import LocalWorkspace
 
 from tango_safeloader._dataset import provenance
-from tango_safeloader._handles.proxy import proxy_for
+from tango_safeloader._handles.proxy import is_proxy, proxy_for, unwrap
 from tango_safeloader._handles.recipe import Recipe
 from tango_safeloader._hdf5.io.identity import DigestBudget, Stamp, for_cache
 from tango_safeloader._util.errors import HandleError
@@ -121,6 +121,8 @@ def _each(access: _Access, items: Iterator[Any]) -> Iterator[Any]:
 def _writing(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def write(cache: LocalStepCache, step: Any, value: Any) -> None:
+        if is_proxy(value) and hasattr(type(value), "__next__"):
+            unwrap(value)  # Until lazy() has opened it, Tango would take it for an iterator.
         token = for_cache.set(DigestBudget())
         try:
             _Access(cache, step).call(stock, cache, step, value)

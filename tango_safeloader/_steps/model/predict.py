@@ -1,5 +1,6 @@
 """The ``safeloader::predict`` step."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,9 @@ from tango.format import Format
 from tango.integrations.torch import DataLoader, Model
 from tango.step import Step
 
+from tango_safeloader._dataset.dataset import HDF5Dataset
+from tango_safeloader._dataset.showing import metadata_of
+from tango_safeloader._loader.columnar import columnar_source
 from tango_safeloader._steps.arguments import (
     is_lazy_loader,
     is_pending,
@@ -47,9 +51,10 @@ class PredictStep(ModelStep[str]):
     """Writes a model's outputs to an HDF5 file in the workspace, and gives the file's path.
 
     The file has a dataset for each key, and a row for each sample, in order. Rows of one axis may
-    differ in length. ``shuffle`` is ignored. A sampler, or a collator that sorts or drops samples,
-    is refused. The attribute ``skipped`` lists what ``skip_errors`` left out. ``model``,
-    ``dataset_dict`` and ``dataloader`` are as in ``safeloader::eval``.
+    differ in length. Its attribute ``skipped`` lists what ``skip_errors`` left out, and
+    ``metadata`` has the data's classes and statistics, as JSON. ``shuffle`` is ignored. A sampler,
+    or a collator that sorts or drops samples, is refused. ``model``, ``dataset_dict`` and
+    ``dataloader`` are as in ``safeloader::eval``.
 
     :param split: The split to read.
     :param outputs: Keys of the model's output. By default, all but single numbers, like a loss.
@@ -75,8 +80,11 @@ class PredictStep(ModelStep[str]):
     ) -> str:
         refuse_unknown([split], dataset_dict, "split")
         ranks: Any = device_count
-        job = Prediction(self.name, outputs, keep or (), self.work_dir / "predictions.h5")
-        with borrowed_data(dataset := dataset_dict[split]):
+        dataset, path = dataset_dict[split], self.work_dir / "predictions.h5"
+        source = (columnar_source(dataset) or [None])[0]
+        metadata = metadata_of(source._hdf5) if isinstance(source, HDF5Dataset) else {}
+        job = Prediction(self.name, outputs, keep or (), path, json.dumps(metadata, default=str))
+        with borrowed_data(dataset):
             self._on_ranks(ranks, job.run, model=model, dataset=dataset, dataloader=dataloader)
         return os.path.abspath(job.path)
 

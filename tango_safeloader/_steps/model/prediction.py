@@ -33,6 +33,8 @@ class Prediction:
     outputs: Sequence[str] | None
     keep: Sequence[str]
     path: Path
+    metadata: str
+    """The dataset's classes and statistics, as JSON."""
 
     def run(self, team: Team, model: Model, dataset: Any, dataloader: Lazy[Any]) -> None:
         set_seed_all(DEFAULT_SEED)
@@ -58,6 +60,7 @@ class Prediction:
                         writer.write(key, rows)
                 if not keys:
                     raise InputError("there is nothing to store: no key, or no sample.")
+                writer.attributes["metadata"] = self.metadata
                 writer.attributes["skipped"] = np.array(sorted(whole.skipped), "int64")
         if skipped := len(whole.skipped):
             where = 'see the attribute "skipped"'

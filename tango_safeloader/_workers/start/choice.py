@@ -31,6 +31,8 @@ class Start:
 
     is_aside = False
     """True for a throwaway fork, whose trouble is raised to its caller."""
+    follows_forks = False
+    """Whether these clean workers take over from forks that have given results."""
 
     def __init__(self, context: SafeContext, hazard: str | None, code: int) -> None:
         self.step, self._code = context._step, code

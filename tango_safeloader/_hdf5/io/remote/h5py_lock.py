@@ -4,10 +4,11 @@ The answer comes through fsspec's thread. If Python collects garbage on that thr
 h5py object, it waits for the lock, and neither thread would ever go on.
 """
 
+import _thread
 import gc
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from h5py._objects import phil
@@ -33,9 +34,18 @@ def without_deadlock(function: Callable[..., T], *arguments: Any) -> T:
     """
     if not phil._is_owned():
         return function(*arguments)
-    pool = ThreadPoolExecutor(1)
-    future = pool.submit(function, *arguments)
-    pool.shutdown(wait=False)
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
+        _thread.start_new_thread(call, ())  # ``Thread.start`` would wait for it, lock in hand.
+    except RuntimeError:  # Python is exiting.
+        call()
     while not wait([future], _LOOK_EVERY).done:
         depth = 0
         try:
