@@ -51,7 +51,10 @@ def install() -> None:
         vars(stand_in).setdefault("__file__", home.__file__)  # Where inspect looks for the source.
         for name in names.split():
             obj = vars(stand_in)[name] = getattr(home, name)
+            first_line = vars(obj).get("__firstlineno__")
             obj.__module__ = stand_in.__name__
+            if first_line:  # Python drops it with the module, and inspect needs it for the source.
+                obj.__firstlineno__ = first_line
 
 
 def _stand_in(name: str) -> ModuleType:

@@ -83,13 +83,29 @@ def _included(given: frozenset[str], _modules_imported: int) -> list[str]:
             package = Path(entry).stem
             with suppress(ValueError):  # The working directory has changed since.
                 package = resolve_module_name(entry)[0]
-        rank = sys.argv.index(entry) if entry in sys.argv else len(sys.argv)
         ranked += [
-            (rank, index, name)
+            (_place_in_command(entry), index, name)
             for index, name in enumerate(loaded)
             if f"{name}.".startswith(f"{package}.") and namespace(name).get("__spec__")
         ]
     return list(dict.fromkeys(name for *_, name in sorted(ranked)))
+
+
+def extra_modules() -> list[str]:
+    """What was given to ``-i``, as it was written and in that order. Tango keeps only a set."""
+    loaded = {name: place for place, name in enumerate(sys.modules)}
+    return sorted(
+        get_extra_imported_modules(),
+        key=lambda entry: (
+            _place_in_command(entry),
+            loaded.get(entry.removesuffix(".py"), 0),
+            entry,
+        ),
+    )
+
+
+def _place_in_command(entry: str) -> int:
+    return sys.argv.index(entry) if entry in sys.argv else len(sys.argv)
 
 
 class ModuleCode:

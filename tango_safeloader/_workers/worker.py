@@ -10,6 +10,7 @@ import signal
 import socket
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -57,7 +58,9 @@ class Worker:
             if start.is_forked:
                 context = multiprocessing.get_context("fork")
                 self._process = context.Process(target=loop.run, daemon=True)
-                self._process.start()
+                with warnings.catch_warnings():  # Python warns of the hangs that the pool mends.
+                    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+                    self._process.start()
             else:
                 self._process = CleanProcess(start.method, None, target=loop.run, daemon=True)
                 self._process.start_as_it_is(libraries)

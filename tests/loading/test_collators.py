@@ -9,7 +9,6 @@ from tango.integrations.torch import ConcatTensorDictsCollator, DataCollator
 from torch.utils.data import default_collate
 
 from tango_safeloader import HDF5Dataset, PadCollator, SafeCollator, SafeDataLoader
-from tango_safeloader._loader.collate import PadCollator
 from tango_safeloader._loader.components import check_arguments
 
 

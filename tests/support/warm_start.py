@@ -67,6 +67,7 @@ def serve():
     import gc
     import importlib
 
+    sys.modules["triton"] = None  # It serves GPUs, and complains at exit once it has been frozen.
     for name in LIBRARIES:
         importlib.import_module(name)
     gc.freeze()

@@ -2,11 +2,11 @@
 
 import gc
 import os
-import re
 import sys
 from contextlib import closing
 from pathlib import Path, PurePath
 from typing import Any
+from urllib.parse import quote
 
 from tango_safeloader._handles.kind_table import Audience, Kind
 from tango_safeloader._handles.kinds.sqlite_state import describe_connection, plain_cursor, quoted
@@ -62,7 +62,7 @@ class _ConnectionProxy(_StatementProxy):
 
 def _file_uri(path: PurePath) -> str:
     """SQLite accepts no host in a URI, so a Windows share's goes into the path."""
-    return re.sub("^file://(?!/)", "file:////", path.as_uri())
+    return "file:///" + quote(os.fsencode(path.as_posix().removeprefix("/")), safe="/:")
 
 
 def _require_no_hot_journal(connection: Any, where: str) -> None:

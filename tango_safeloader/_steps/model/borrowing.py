@@ -64,6 +64,12 @@ def own_copy(model: Any) -> Any:
                 memo[id(value)], own = _with_new_cells(value)
                 cells += own
     copied = copy.deepcopy(model, memo)
+    for module in copied.modules():  # Since Python 3.14, deepcopy looks up no function in its memo.
+        for held in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+            functions = {
+                key: each for key, each in held.items() if type(each) is types.FunctionType
+            }
+            held.update({key: memo.get(id(each), each) for key, each in functions.items()})
     for cell in cells:
         with suppress(ValueError):  # An empty cell.
             cell.cell_contents = memo.get(id(cell.cell_contents), cell.cell_contents)

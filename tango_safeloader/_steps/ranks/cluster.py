@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tango.common.logging import log_exception
-from tango.common.util import get_extra_imported_modules, import_extra_module
+from tango.common.util import import_extra_module
 
+from tango_safeloader._pickling.modules import extra_modules
 from tango_safeloader._steps.ranks.rank_job import RankJob, run_as_rank
 from tango_safeloader._steps.ranks.team import RankLost, Team, receive, send
 from tango_safeloader._util.errors import InputError, RunEnded
@@ -62,7 +63,7 @@ class Cluster:
         variables = dict(os.environ.items() - self._environment.items())
         try:
             for connection in self.team.connections:
-                send(connection, (get_extra_imported_modules(), variables))
+                send(connection, (extra_modules(), variables))
                 send(connection, state)
             del state
             return self._run(job.as_objects())

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from tango.common.aliases import EnvVarNames
 from tango.common.logging import initialize_worker_logging
-from tango.common.util import get_extra_imported_modules, import_extra_module
+from tango.common.util import import_extra_module
 
+from tango_safeloader._pickling.modules import extra_modules
 from tango_safeloader._steps.ranks.rank_job import RankJob, run_as_rank
 from tango_safeloader._steps.ranks.signals import STOP_SIGNALS, handling_stops, unhandled_signals
 from tango_safeloader._steps.ranks.team import RankLost, Team, receive, send
@@ -41,7 +42,7 @@ def run_locally(job: RankJob, size: int) -> Any:
     links, reports = [spawn.Pipe() for _ in range(1, size)], [spawn.Pipe() for _ in range(size)]
     ends: list[Any] = [[first for first, _ in links], *([other] for _, other in links)]
     handled = [number for number in STOP_SIGNALS if number not in unhandled_signals()]
-    setup = state, get_extra_imported_modules(), handled
+    setup = state, extra_modules(), handled
     ranks = [
         spawn.Process(target=_rank_main, args=(Team(n, size, ends[n], n, size), end, *setup))
         for n, (_, end) in enumerate(reports)
@@ -95,7 +96,7 @@ def _ending_of(number: int, rank: BaseProcess, report: Connection) -> _Ending:
 
 
 def _rank_main(
-    team: Team, report: Connection, state: ParentState, packages: set[str], handled: list[int]
+    team: Team, report: Connection, state: ParentState, packages: list[str], handled: list[int]
 ) -> None:
     lifetime.exit_with_parent()
     lifetime.leave_to_parent(handled)
