@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -180,7 +181,7 @@ class HDF5Dataset(ColumnarDataset):
         table.made_by = made_by
         if live := state.pop("_hdf5_live", None):
             table.sources.from_parent(*live)
-        vars(self).update(state)
+        vars(self).update({sys.intern(key): value for key, value in state.items()})  # As pickle.
 
     def __copy__(self) -> "HDF5Dataset":
         return self._restored(object.__new__(type(self)), self.__getstate__())

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -232,7 +233,8 @@ class SafeDataLoader(DataLoader, Generic[Item]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if self._starts_automatically(state):
             state = _with_context(state, SafeContext.for_loader("auto", None))
-        vars(self).update(state)
+        # Interned as pickle does it: later instances may share these keys, and ids tell them apart.
+        vars(self).update({sys.intern(key): value for key, value in state.items()})
 
     @staticmethod
     def _starts_automatically(state: Mapping[str, Any]) -> bool:
