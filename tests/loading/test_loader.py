@@ -214,6 +214,7 @@ def test_a_seeded_loader_draws_on_the_cpu_whatever_the_default_device(workers):
         got = batches()
     finally:
         torch.set_default_device(None)
+        vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # torch 2.4 leaves it unusable.
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 

@@ -362,5 +362,5 @@ def test_a_giant_chunk_is_refused_by_name_where_it_does_not_fit(project, tmp_pat
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
 def test_a_large_file_leaves_the_address_space_to_the_program(project):
     with h5py.File(project.folder / "sparse.h5", "w") as file:
-        file.create_dataset("x", (3 << 20, 1024), "uint8", fill_time="never")[-1] = 7
+        file.create_dataset("x", (3 << 20, 1024), "uint8")[-1] = 7
     assert "read 7, and had room" in project.script("little_address_space.py")

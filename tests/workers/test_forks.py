@@ -70,6 +70,8 @@ def test_nothing_is_pickled_and_all_state_is_there():
     "options", [{}, {"persistent_workers": True}, {"in_order": False}], ids=str
 )
 def test_an_executor_that_the_parent_has_used(caplog, options):
+    if "in_order" in options and torch.__version__ < (2, 6):
+        pytest.skip("it needs torch 2.6")
     with ThreadPoolExecutor(1) as pool:
         dataset = toy.Calls(lambda index: pool.submit(abs, -index).result())
         assert dataset[3] == 3
