@@ -188,7 +188,8 @@ def crops(folder: Path, effort: Effort) -> Iterator[Row]:
     _require_equal(dataset(scans, "center"), Crops(scans, _CROP, at_random=False), _CROP_BATCH)
     work = f"{_CROP}³ crops from gzip volumes"
     scores = compare({THEIRS: own(scans, 1), OURS: _ours(partial(first_epoch, scans, 1))}, effort)
-    yield Row(f"{work}, 1 of each: first epoch", "samples/s", scores[OURS], scores[THEIRS], 3)
+    name = f"{work}, 1 of each: first epoch"
+    yield Row(name, "samples/s", scores[OURS], scores[THEIRS], 3, floor=1)
     few, kept = scans[: _VOLUMES // 8], f"{THEIRS}, persistent"
     contenders = {
         THEIRS: own(few, _CROPS_OF_EACH),

@@ -11,6 +11,7 @@ import mmap
 import pickle
 import struct
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,9 @@ _NUMPY_NAMES = {
     getattr(torch, name): np.dtype(name).str
     for name in ("bool", "uint8", "int16", "int32", "int64", "float16", "float32", "float64")
 }
+
+_rebuilt: "weakref.WeakSet[type]" = weakref.WeakSet()
+"""Classes that came by value. The other end may give the address of one to its next class."""
 
 _HEADER = struct.Struct("<QQQ??")
 """The slot, or 0; where the pickle starts and ends in the data; whether a tensor can be used in
@@ -184,13 +188,14 @@ def _by_value(cls: type) -> bytes:
 def _inherited_class(address: int, name: str, by_value: bytes) -> type:
     classes: list[type] = [object]
     for cls in classes:
-        if (id(cls), cls.__qualname__) == (address, name):
+        if (id(cls), cls.__qualname__) == (address, name) and cls not in _rebuilt:
             return cls
         subclasses: list[type] = type.__subclasses__(cls)
         classes += (subclass for subclass in subclasses if subclass.__base__ is cls)
     if not by_value:
         raise pickle.UnpicklingError(f"The class {name} is not in both processes.")
-    return pickle.loads(by_value)
+    _rebuilt.add(cls := pickle.loads(by_value))
+    return cls
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -113,6 +113,7 @@ def matlab():
         (matlab, 10, {"x": (3,)}),
     ],
 )
+@pytest.mark.slow
 def test_the_drafted_step_reads_the_file(make, samples, shapes):
     make()
     step, text = json.loads(inspect("*.h5", "--json"))["step"], inspect("*.h5", "--plot", "b.png")

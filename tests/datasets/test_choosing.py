@@ -129,6 +129,7 @@ FIELDS |= {"score": {"table": "score"}, "kind": {"table": "kind"}}
         CLEAN.replace("\n", ",\n"),
     ],
 )
+@pytest.mark.slow
 def test_a_table_as_people_save_it(text, ids):
     write("a.h5", x=range(4), id=ids)
     Path("labels.csv").write_bytes(text.encode())
@@ -223,6 +224,7 @@ class Kept(Step):
 
 
 @pytest.mark.parametrize("is_reference", [False, True])
+@pytest.mark.slow
 def test_tables_and_lists_are_in_the_id_and_in_the_cached_result(is_reference):
     def data(text, ids, name="labels.csv"):
         Path(name).write_text(text), Path("ids.txt").write_text(ids)

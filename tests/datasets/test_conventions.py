@@ -34,6 +34,7 @@ def netcdf(kind, stored, fill_value=None, rows=None, **attributes):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_random_cf_attributes(seed):
     generator = np.random.default_rng(seed)
     kind = str(generator.choice(["i1", "i2", "u2", "i4", "f4", "f8"]))
@@ -135,6 +136,7 @@ def cells(path, kinds, genes="abcde", form="csr", **options):
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.slow
 def test_cells_are_what_anndata_reads(compression):
     files = [
         cells("a.h5ad", ["T", "B", "T", "NK", "B"], compression=compression),

@@ -150,6 +150,7 @@ def test_a_split_shows_its_size_and_shapes_and_is_stored_as_torchs_subset():
 @pytest.mark.parametrize(
     "more", [{}, {"stratify": "y"}, {"split_by": "who"}, {"split_by": "order"}]
 )
+@pytest.mark.slow
 def test_filtering_and_splitting_take_at_most_16_bytes_a_row(more):
     rows, generator = 2_000_000, np.random.default_rng(0)
     write(

@@ -40,6 +40,7 @@ def write_layout(generator):
 
 
 @pytest.mark.parametrize("seed", range(32))
+@pytest.mark.slow
 def test_a_random_config(seed):
     generator = np.random.default_rng(seed)
     rows, keys, units = write_layout(generator)

@@ -111,6 +111,7 @@ def test_a_loader_can_be_pickled_and_given_workers_later(no_leaks):
         lambda: {"batch_size": 4, "sampler": torch.utils.data.WeightedRandomSampler([1] * 8, 8)},
     ],
 )
+@pytest.mark.slow
 def test_without_a_seed_it_equals_torchs_loader(options, workers):
     dataset = toy.Calls(
         lambda i: torch.tensor([i, random.random(), np.random.rand(), torch.rand(())])

@@ -42,6 +42,7 @@ class InPlace:
 
 @pytest.mark.parametrize("shape", [(8, 1), (2100, 2100)], ids=["small", "large"])
 @pytest.mark.parametrize("method", ["auto", CLEAN])
+@pytest.mark.slow
 def test_verify_changes_no_later_epoch(shape, method):
     dataset = InPlace(*shape)
     loader = SafeDataLoader(

@@ -368,6 +368,7 @@ def test_an_iterable_dataset_with_a_state_of_its_own_is_not_read_again():
 @pytest.mark.parametrize("taken", [2, 4])
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("name", ["shuffle", "in order", "torchdata distributed", "distributed"])
+@pytest.mark.slow
 def test_lightnings_way_of_driving_a_loader(name, workers, taken):
     """It sets the sampler's epoch after iter(), and stops by len()."""
 

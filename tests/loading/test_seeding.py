@@ -98,6 +98,7 @@ def test_set_epoch_repeats_that_epoch_and_goes_on_from_it():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_users_sampler_follows_the_seed(workers):
     class Lottery:
         def __iter__(self):
@@ -116,6 +117,7 @@ class Stream(IterableDataset):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.slow
 def test_loading_leaves_the_trainers_streams_alone(workers, streamed):
     def trainer_draws(load):
         random.seed(1), np.random.seed(1), torch.manual_seed(1)

@@ -72,6 +72,7 @@ def test_a_batch_seeds_only_the_generators_that_it_uses(wrap):
 
 @pytest.mark.parametrize("cls", [Patient, Aliased, Copying])
 @pytest.mark.parametrize("options", [{}, {"skip_errors": 1}, {"num_workers": 2}], ids=str)
+@pytest.mark.slow
 def test_the_draws_are_those_of_seeding_them_all(monkeypatch, cls, options):
     def epochs(**options):
         patients = [cls(seed % 30) for seed in range(40)]

@@ -35,6 +35,7 @@ class Forgetful:
 
 
 @pytest.mark.parametrize("options", [{}, {"seed": 1}, {"skip_errors": 1}], ids=str)
+@pytest.mark.slow
 def test_a_difference_is_named_by_index_and_key(options, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     options = {**options, "start_method": CLEAN}
@@ -82,6 +83,7 @@ def test_random_items_raise_no_alarm_and_nothing_changes(options):
     assert run(True) == run(False)
 
 
+@pytest.mark.slow
 def test_randomness_that_cannot_be_set_raises_no_alarm():
     def item(index):
         generator = random.SystemRandom()

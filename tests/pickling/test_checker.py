@@ -325,6 +325,7 @@ def test_a_setstate_that_reads_through_getattr_is_told_so():
 
 @pytest.mark.parametrize("fault", [None, generator, RefusesToLoad, Delegating])
 @pytest.mark.parametrize("record", [Record, lambda value: {"value": value}, lambda v: Pair(1, v)])
+@pytest.mark.slow
 def test_what_is_at_the_end_of_a_long_list_is_found(rows_file, record, fault):
     with h5py.File(rows_file) as file:
         records = [record(np.int64(n)) for n in range(1000)]

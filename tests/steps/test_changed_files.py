@@ -86,6 +86,7 @@ def result(step):
 
 @pytest.mark.parametrize("made_by", ["itself", "another step"])
 @pytest.mark.parametrize("how", DATASETS)
+@pytest.mark.slow
 def test_a_result_whose_id_does_not_follow_its_file(how, made_by):
     def total():
         return result(Total(how=how) if made_by == "itself" else Total(dataset=Open(how=how)))
@@ -240,6 +241,7 @@ CHOSEN = {
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("how", CHOSEN)
+@pytest.mark.slow
 def test_rows_that_were_chosen_from_other_content_are_refused(how, workers):
     loader = SafeDataLoader(CHOSEN[how](), num_workers=workers)
     if how == "step":  # It knows the digest.

@@ -199,6 +199,7 @@ def test_callbacks_and_keys_are_tangos(tmp_path):
         ({"dataset": Endless()}, "far beyond the 1 batches"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_are_named(tmp_path, keys, message):
     with pytest.raises(ConfigurationError, match=f'^step "eval": .*{message}'):
         evaluate(tmp_path, dataloader={"batch_size": 4}, **keys)

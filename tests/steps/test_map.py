@@ -80,6 +80,7 @@ def assert_same(got, wanted):
 
 
 @pytest.mark.parametrize(("workers", "compression"), [(0, None), (2, "gzip"), (1, "lzf")])
+@pytest.mark.slow
 def test_items_come_back_as_the_transform_gave_them(tmp_path, workers, compression):
     first = mapped(tmp_path, every_kind, num_workers=workers, compression=compression)
     cached = mapped(tmp_path, every_kind, compression=compression)
@@ -90,6 +91,7 @@ def test_items_come_back_as_the_transform_gave_them(tmp_path, workers, compressi
 
 
 @pytest.mark.parametrize("key", [*list(VALUES)[:10], "tokens", "text"])
+@pytest.mark.slow
 def test_batches_are_those_of_the_items(tmp_path, key):
     name = key.replace(" ", "_")
     dataset = mapped(tmp_path, lambda index: {name: VALUES[key](index)}, range(20))
@@ -125,6 +127,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.parametrize("rows", [SAMPLES, Stream()], ids=["indexed", "stream"])
+@pytest.mark.slow
 def test_a_stopped_run_goes_on_and_neither_that_nor_workers_change_the_items(tmp_path, rows):
     transform = OddWithNoise()
     whole = list(mapped(tmp_path / "whole", transform, rows, num_workers=2))

@@ -37,6 +37,7 @@ def evaluate(folder, batch_size=8, **specs):
 
 @pytest.mark.parametrize("batch_size", [1, 7, 200])
 @pytest.mark.parametrize("held", [200, 1 << 20])
+@pytest.mark.slow
 def test_figures_are_of_the_whole_split(tmp_path, monkeypatch, caplog, batch_size, held):
     monkeypatch.setattr(metrics, "_HELD_BYTES", held)
     specs = {

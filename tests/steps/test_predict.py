@@ -140,6 +140,7 @@ def returns(value):
         (returns(lambda x: x if x[0] else x.long()), "'y': its type was int64, and now is float32"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_stored_is_named_and_leaves_no_file(tmp_path, keys, message):
     with pytest.raises(ConfigurationError, match=f'^step "predict": .*{message}'):
         predict(tmp_path, **keys)
@@ -196,6 +197,7 @@ def with_places_and_noise(items):
 
 
 @pytest.mark.parametrize("keys", [{}, {"num_workers": 2}, {"dataset": Stream()}])
+@pytest.mark.slow
 def test_a_collator_that_sorts_is_refused_and_one_that_keeps_the_order_is_not(tmp_path, keys):
     with pytest.raises(ConfigurationError, match="changes the order"):
         predict(tmp_path, loader={"collate_fn": f"{__name__}.longest_first"}, **keys)

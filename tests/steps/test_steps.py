@@ -162,6 +162,7 @@ def test_it_sits_beside_another_base_class():
 
 
 @pytest.mark.parametrize("local", [False, True])
+@pytest.mark.slow
 def test_a_generator_run_has_the_steps_settings_only_while_it_runs(tmp_path, local, no_leaks):
     class Streaming(SafeLoaderStep):
         def run(self):
@@ -197,6 +198,7 @@ def test_plain_loaders_get_the_context_and_keep_their_count_and_seeding(no_leaks
     assert result(step) == ([expected, expected], 0)
 
 
+@pytest.mark.slow
 def test_nested_steps_keep_apart_and_leave_nothing_behind(no_leaks):
     class Stock(Step):
         def run(self):

@@ -106,6 +106,7 @@ def figures():
         ({"validation_split": None}, 15),
     ],
 )
+@pytest.mark.slow
 def test_it_returns_the_weights_that_validated_best(tmp_path, keys, weight):
     keys = {"validation_split": "val", "train_epochs": 5} | keys
     assert train(tmp_path, best=6, **keys).weight == weight
@@ -197,6 +198,7 @@ BATCHER = {"type": "torch::BatchSampler", "sampler": BALANCED, "batch_size": 4, 
         {"batch_sampler": BATCHER},
     ],
 )
+@pytest.mark.slow
 def test_validation_counts_each_sample_once(tmp_path, key, loader):
     found = figures()
     train(tmp_path, validation_split="val", val_metric_name="mean", train_epochs=1, **{key: loader})
@@ -234,6 +236,7 @@ def set_level(self, step, epoch, *_):
     ],
 )
 @pytest.mark.filterwarnings("ignore:The dataset has set_epoch")
+@pytest.mark.slow
 def test_workers_get_what_is_set_for_an_epoch_and_later_steps_do_not(tmp_path, by, loader):
     hooks.update({by: set_level} if by == "pre_epoch" else {})
     train(tmp_path, rows := Rows() if hooks else Yearly(), loader)
@@ -397,6 +400,7 @@ def test_what_no_checkpoint_can_hold_stops_a_resume_by_name(tmp_path):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGUSR1")
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+@pytest.mark.slow
 def test_a_signal_saves_a_checkpoint_unless_the_user_handles_it(tmp_path, name):
     number, handled = getattr(signal, name), []
     hooks["pre_batch"] = lambda _, step, *more: step == 4 and signal.raise_signal(number)

@@ -119,6 +119,7 @@ def id_after(rows_file, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_the_id_follows_all_code_and_values_that_are_reached(id_after, form):
     first = id_after(form)
     assert [edit for edit in EDITS if id_after(form, *edit) == first] == []

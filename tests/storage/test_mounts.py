@@ -99,6 +99,7 @@ READS = {
 
 
 @pytest.mark.parametrize("name", READS)
+@pytest.mark.slow
 def test_rows_that_follow_from_the_index_are_read_ahead(folder, as_on_a_mount, name):
     def read(**options):
         dataset = Subset(Reads(folder / "a.h5", READS[name]), ORDER)
@@ -126,6 +127,7 @@ def test_the_same_rows_of_neighbouring_datasets_are_read_together(folder, as_on_
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_dataset_reads_its_rows_once_and_asks_for_no_stat(mount, workers):
     dataset = HDF5Dataset(mount.path / "a.h5", ["x", "y"])
     loader = SafeDataLoader(dataset, 16, sampler=ORDER, num_workers=workers)
@@ -138,6 +140,7 @@ def test_a_dataset_reads_its_rows_once_and_asks_for_no_stat(mount, workers):
 
 @pytest.mark.parametrize("name", ["x", "packed"])
 @pytest.mark.parametrize("how", ["batch", "item", "own code"])
+@pytest.mark.slow
 def test_a_failed_read_names_the_file_and_is_not_remembered(mount, how, name):
     path = mount.path / "a.h5"
     dataset = (
@@ -162,6 +165,7 @@ def test_a_failed_read_names_the_file_and_is_not_remembered(mount, how, name):
     assert read().tolist() == X[700].tolist()
 
 
+@pytest.mark.slow
 def test_the_storage_is_named_as_the_bottleneck(mount, caplog):
     dataset = HDF5Dataset(mount.path / "a.h5", "x")
     with running(step := StepDefaults("a", 0)), caplog.at_level(logging.INFO, "tango_safeloader"):

@@ -170,6 +170,7 @@ def test_no_thread_reads_a_raw_chunk_while_another_is_inside_hdf5(tmp_path):
 
 @pytest.mark.parametrize("cache_bytes", [0, "auto", 1_500_000])
 @pytest.mark.parametrize("chunks", [(1, 64, 64), (16, 64, 64), (40, 16, 24)])
+@pytest.mark.slow
 def test_chunks_large_enough_for_threads(tmp_path, chunks, cache_bytes):
     values = np.random.default_rng(0).integers(0, 60_000, (130, 64, 64)).astype("u4")
     filters = dict(compression=1, shuffle=True, fletcher32=True)

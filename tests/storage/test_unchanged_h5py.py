@@ -317,6 +317,7 @@ SCENARIOS = [
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.slow
 def test_a_worker_sees_what_h5py_gives(path, scenario):
     loader = loader_of(partial(scenario, path))
     got = [*loader, *loader]
@@ -354,6 +355,7 @@ def over_fsspec(path):
     "opener",
     [File, partial(File, mode="r", swmr=True, libver="latest"), over_fsspec, by_numpy_text],
 )
+@pytest.mark.slow
 def test_a_later_epoch_does_not_even_open_the_file_in_hdf5(path, opener):
     loader = loader_of(partial(opened_by, opener, path))
     (early, opened_early), (late, opened_late) = [*loader, *loader]
@@ -533,6 +535,7 @@ def read_around(change, path, held):
         (partial(os.chmod, mode=0o400), [3999, 3999]),
     ],
 )
+@pytest.mark.slow
 def test_a_changed_file_gives_its_new_data(path, change, wanted, held):
     is_the_old_file = held and change is replace
     got = in_worker(read_around, change, path, held)
@@ -572,6 +575,7 @@ def move(path):
 
 @pytest.mark.parametrize("let_go", [False, True])
 @pytest.mark.parametrize("change", [replace, os.remove, move])
+@pytest.mark.slow
 def test_an_open_file_is_the_file_that_was_opened(path, change, let_go):
     with File(path) as file:
         wanted = common_reads(file), (b"label 3", "gzip", 1), path

@@ -56,6 +56,7 @@ def column(dataset, key="x", **options):
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 2}, {"num_workers": 1, "start_method": CLEAN}], ids=str
 )
+@pytest.mark.slow
 def test_values_are_the_files_and_a_second_run_asks_for_no_data(server, options):
     url, controls = server
     fields = {"x": "x", "packed": "packed", "name": "names", "site": {"attr": "site"}}
@@ -86,6 +87,7 @@ def test_only_what_is_wanted_is_read(server):
     assert controls.bytes - before <= 20 * (8192 + 4096)
 
 
+@pytest.mark.slow
 def test_globs_lists_and_other_drivers(server, folder, tmp_path):
     write(folder / "b.h5", first=1)
     with zipfile.ZipFile(tmp_path / "both.zip", "w") as archive:
@@ -104,6 +106,7 @@ def test_globs_lists_and_other_drivers(server, folder, tmp_path):
     assert HDF5Dataset(f"{url}/*.h5", fields)[400]["file"] == "b.h5"
 
 
+@pytest.mark.slow
 def test_failures_and_silence_are_tried_again_and_then_name_the_url(server, monkeypatch):
     url, controls = server
     monkeypatch.setattr(http_ranges, "_SILENT_SECONDS", 0.5)
@@ -131,6 +134,7 @@ def test_failures_and_silence_are_tried_again_and_then_name_the_url(server, monk
         ("nosuch://bucket/a.h5", "x", None, "nosuch.*Install fsspec's driver"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_read_is_named(server, folder, path, field, control, message):
     (folder / "text.h5").write_text("Not found, but with the status 200. " * 1000)
     if control:

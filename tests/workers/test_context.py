@@ -98,6 +98,7 @@ def test_ten_thousand_small_tensors_and_views_of_one():
     assert base[10] == 10
 
 
+@pytest.mark.slow
 def test_the_dataset_is_pickled_once_an_epoch_and_changes_reach_new_workers():
     class Counted(toy.Calls):
         def __getstate__(self):
@@ -113,6 +114,7 @@ def test_the_dataset_is_pickled_once_an_epoch_and_changes_reach_new_workers():
 
 
 @linux
+@pytest.mark.slow
 def test_a_large_array_is_mapped_and_not_copied():
     array, tensor = np.ones(50_000_000, "uint8"), torch.ones(50_000_000, dtype=torch.uint8)
 
@@ -139,6 +141,7 @@ def test_a_module_that_no_import_would_find_goes_by_value(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("method", ["auto", CLEAN])
+@pytest.mark.slow
 def test_what_was_done_to_a_lazy_proxy_reaches_the_worker(tmp_path, method):
     (table := tmp_path / "table.csv").write_text("header\nrow\n")
     lines, database = lazy(open, table), lazy(sqlite3.connect, ":memory:")
@@ -154,6 +157,7 @@ def test_what_was_done_to_a_lazy_proxy_reaches_the_worker(tmp_path, method):
 
 
 @linux
+@pytest.mark.slow
 def test_the_handles_of_one_file_share_its_descriptors(rows_file):
     with h5py.File(rows_file) as file:
         handles = [file, file["x"], file["y"].attrs, file["/"], lazy(h5py.File, rows_file)]
@@ -193,6 +197,7 @@ def test_a_fork_that_was_asked_for_inherits_everything_and_warns_of_unsafe_handl
 
 @linux
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_forked_workers_each_have_their_own_position_in_a_file(tmp_path):
     (path := tmp_path / "numbers").write_bytes(bytes(range(100)))
     with open(path, "rb", buffering=0) as file:

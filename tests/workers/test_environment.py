@@ -76,6 +76,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize(("read", "write", "values"), SETTINGS.values(), ids=SETTINGS)
+@pytest.mark.slow
 def test_a_setting_changed_between_epochs(read, write, values):
     loader, before = loader_of(read), read()
     try:

@@ -77,6 +77,7 @@ def test_a_worker_dies_while_unpickling_for_a_plain_loader():
 
 
 @pytest.mark.parametrize("method", ["forkserver", "fork"])
+@pytest.mark.slow
 def test_a_batch_cannot_be_pickled(method):
     dataset = toy.Calls(lambda index: {"x": index, "rows": (i for i in ())})
     batches = iter(SafeDataLoader(dataset, num_workers=2, start_method=method))
@@ -88,6 +89,7 @@ def test_a_batch_cannot_be_pickled(method):
         next(batches)
 
 
+@pytest.mark.slow
 def test_a_batch_cannot_be_unpickled():
     class Spoiled:
         def __reduce__(self):
@@ -97,6 +99,7 @@ def test_a_batch_cannot_be_unpickled():
         list(SafeDataLoader(toy.Calls(lambda _: {"x": Spoiled()}), num_workers=1))
 
 
+@pytest.mark.slow
 def test_an_error_in_the_dataset_carries_its_traceback_and_ends_the_workers():
     def reciprocal(index):
         return 1 / (index - 3)
@@ -131,6 +134,7 @@ def test_a_timeout_shows_where_the_worker_is_stuck():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_stop_iteration_in_a_dataset_does_not_end_the_epoch(workers):
     with pytest.raises(RuntimeError, match="raised StopIteration"):
         list(SafeDataLoader(toy.Calls(lambda _: next(iter(()))), num_workers=workers))
@@ -170,6 +174,7 @@ def test_the_fork_server_is_killed_between_epochs_or_within_one(persistent):
         assert values(batches) == list(range(20))
 
 
+@pytest.mark.slow
 def test_a_persistent_worker_is_killed_between_epochs():
     loader = SafeDataLoader(
         toy.Calls(lambda _: os.getpid()), num_workers=2, persistent_workers=True
@@ -295,6 +300,7 @@ def test_nothing_of_ours_is_open_to_other_users():
 
 
 @pytest.mark.parametrize("method", ["forkserver", "fork"])
+@pytest.mark.slow
 def test_logs_and_warnings_reach_the_parents_handlers_and_filters(caplog, method):
     def chatty(index):
         logging.getLogger("mine").info("row %d is 100%%", index)

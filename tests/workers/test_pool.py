@@ -72,6 +72,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.slow
 def test_the_batches_and_draws_are_those_of_torchs_workers(name, persistent):
     def epochs(cls, **options):
         torch.manual_seed(0)

@@ -76,6 +76,7 @@ def edit(module, old, new):
         "a_cached_property",
     ],
 )
+@pytest.mark.slow
 def test_each_epoch_has_the_present_value(shop, way):
     readers, settings = shop.readers, shop.settings
     loader = loader_of(readers.One(getattr(readers, way)))

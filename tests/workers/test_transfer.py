@@ -51,6 +51,7 @@ def test_every_kind_of_tensor_arrives_as_it_was():
     assert [tensor.data_ptr() % 64 for tensor in arrived[:8]] == [0] * 8
 
 
+@pytest.mark.slow
 def test_every_kind_of_array_arrives_writable():
     def arrays():
         grid = np.arange(20_000.0).reshape(100, 200)
@@ -63,6 +64,7 @@ def test_every_kind_of_array_arrives_writable():
         assert got.flags.writeable
 
 
+@pytest.mark.slow
 def test_kept_batches_of_any_size_are_never_overwritten():
     def batch(index):
         size = 3 ** (index % 13)
@@ -74,6 +76,7 @@ def test_kept_batches_of_any_size_are_never_overwritten():
         assert all((part == index).all() for part in parts)
 
 
+@pytest.mark.slow
 def test_a_view_keeps_a_large_batch_from_being_overwritten():
     layout = {"memory_format": torch.channels_last}
     loader = through_workers(lambda index: torch.full((8, 3, 64, 64), index).to(**layout), 60)
@@ -85,6 +88,7 @@ def test_a_view_keeps_a_large_batch_from_being_overwritten():
     assert [np.unique(corner).tolist() for corner in corners] == [[i] for i in range(0, 60, 10)]
 
 
+@pytest.mark.slow
 def test_huge_tasks_and_results_do_not_deadlock():
     loader = SafeDataLoader(range(1_200_000), 200_000, num_workers=2, collate_fn=list)
     assert [batch[-1] for batch in loader] == list(range(199_999, 1_200_000, 200_000))
@@ -105,6 +109,7 @@ class Plain:
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.slow
 def test_slices_of_a_memory_map_arrive_as_values(tmp_path, workers):
     np.ones((4, 50_000), "int64").tofile(path := tmp_path / "tokens.bin")
     mapped = np.memmap(path, "int64", "r", shape=(4, 50_000))
@@ -134,6 +139,7 @@ def test_slices_of_a_memory_map_arrive_as_values(tmp_path, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_one_record_of_a_structured_map_arrives_as_values(tmp_path, workers):
     table = np.memmap(tmp_path / "table.bin", [("label", "i4"), ("score", "f4")], "w+", shape=2)
     table["label"] = 1
@@ -144,6 +150,7 @@ def test_one_record_of_a_structured_map_arrives_as_values(tmp_path, workers):
     assert [(record["label"], rest[0]["label"][0]) for record, rest in batch] == [(1, 1)] * 2
 
 
+@pytest.mark.slow
 def test_a_kept_item_is_not_changed_when_its_batch_gets_copies(tmp_path):
     np.arange(6).tofile(path := tmp_path / "tokens.bin")
     items = [{"tokens": (mapped := np.memmap(path, "int64", "r"))}]
@@ -152,6 +159,7 @@ def test_a_kept_item_is_not_changed_when_its_batch_gets_copies(tmp_path):
 
 
 @pytest.mark.parametrize("size", [100, 50_000, 1 << 18])
+@pytest.mark.slow
 def test_a_numpy_view_keeps_its_values_when_its_tensor_is_shared(size):
     views = []
     for batch in through_workers(lambda index: torch.full((size,), index), 30):
@@ -183,6 +191,7 @@ def test_forks_neither_spoil_a_held_batch_nor_grow_shared_memory():
     assert max(sizes) < 10 * 1.5 * batch.nbytes
 
 
+@pytest.mark.slow
 def test_a_lack_of_system_buffers_only_delays_a_message():
     class Short(socket.socket):
         refusals = [errno.ENOBUFS, 0, errno.ENOMEM, errno.ENOBUFS]
@@ -205,6 +214,7 @@ def test_a_lack_of_system_buffers_only_delays_a_message():
 
 
 @pytest.mark.parametrize("timeout", [10**7, 10**9])
+@pytest.mark.slow
 def test_a_plain_loader_takes_a_long_timeout(timeout):
     options = {"num_workers": 1, "timeout": timeout, "multiprocessing_context": get_context()}
     assert [batch.item() for batch in torch.utils.data.DataLoader(range(2), **options)] == [0, 1]

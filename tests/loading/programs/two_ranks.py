@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import time
 
 import torch
 import toy
@@ -134,6 +135,7 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         globals()[name](rank)
     distributed.barrier()
+    time.sleep(0.3)  # torch 2.4 hangs if a thread of gloo still has to free a tensor.
     distributed.destroy_process_group()
     print("rank is done", flush=True)
     if child:

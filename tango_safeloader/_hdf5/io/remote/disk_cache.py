@@ -29,6 +29,7 @@ if sys.platform != "win32":
 FOLDER, BOUND = "TANGO_SAFELOADER_CACHE", "TANGO_SAFELOADER_CACHE_BYTES"
 _DISK_SHARE = 0.5
 _MAX_BYTES = 100 * 10**9
+_PIECE = 64 * PAGE  # Stored at once, so that a long read fills what room there is.
 _MAX_UNCOUNTED = 16 << 20  # What one process may write between two counts of the whole folder.
 
 
@@ -71,9 +72,12 @@ class CachedObject:
     def store(self, first: int, data: bytes) -> None:
         """``data`` are whole blocks, or run to the object's end."""
         with suppress(OSError):
-            has_room = self.descriptor >= 0 and self._take_room(len(data) + PAGE)
-            if has_room and os.pwrite(self.descriptor, data, first * PAGE) == len(data):
-                os.pwrite(self.descriptor, b"\1" * -(-len(data) // PAGE), self._marks + first)
+            for start in range(0, len(data) if self.descriptor >= 0 else 0, _PIECE):
+                piece, block = memoryview(data)[start : start + _PIECE], first + start // PAGE
+                has_room = self._take_room(len(piece) + PAGE)
+                if not has_room or os.pwrite(self.descriptor, piece, block * PAGE) < len(piece):
+                    return
+                os.pwrite(self.descriptor, b"\1" * -(-len(piece) // PAGE), self._marks + block)
 
     def _take_room(self, size: int) -> bool:
         assert self._folder is not None
