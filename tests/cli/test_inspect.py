@@ -137,6 +137,7 @@ def test_like_groups_are_one_line():
     assert len(tree.splitlines()) < 12
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_odd_links_stop_nothing():
     write(
         "a.h5",

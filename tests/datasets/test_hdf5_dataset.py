@@ -200,6 +200,7 @@ def test_the_file_can_be_written_after_construction_and_after_close(tmp_path, st
 
 
 @STORAGE
+@pytest.mark.slow
 def test_a_file_with_a_writer(tmp_path, storage):
     path = write(tmp_path / "a.h5", **storage)
     with h5py.File(path, "r+") as file:

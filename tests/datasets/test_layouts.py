@@ -323,6 +323,7 @@ IMAGE = {"fields": {"x": "obs/image", "y": "step"}}
         ),
     ],
 )
+@pytest.mark.slow
 def test_one_bad_source_is_named(episodes, damage, options, message):
     with h5py.File(episodes, "r+") as file:
         damage(file["data/demo_10"])
@@ -397,6 +398,7 @@ def test_a_broken_link_among_the_groups_is_not_passed_over(episodes):
 
 
 @pytest.mark.parametrize("signature", [b"TREE", b"HEAP", b"SNOD", b"GCOL"])
+@pytest.mark.slow
 def test_a_damaged_file_is_named_wherever_the_damage_is(episodes, signature):
     intact = episodes.read_bytes()
     places = [match.start() for match in re.finditer(signature, intact)]

@@ -11,6 +11,7 @@ import h5py
 import netCDF4
 import numpy as np
 import PIL.Image
+import pytest
 import rjsonnet
 import scipy.sparse
 from harness import ROOT
@@ -67,6 +68,7 @@ def write_files():
         file["events"] = np.zeros(1000, [("energy", "f4"), ("kind", "S4")])
 
 
+@pytest.mark.slow
 def test_every_config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -128,6 +128,7 @@ class Glob(Step):
 
 
 @pytest.mark.parametrize("is_reference", [False, True])
+@pytest.mark.slow
 def test_all_steps_of_a_run_get_the_same_files(is_reference):
     for day in range(4):
         write(f"day{day}.h5", x=10 * day + np.arange(10))
@@ -257,6 +258,7 @@ def test_a_table_that_matches_the_key_of_an_origin():
     assert column(HDF5Dataset("?.h5", fields, table=table), "y") == [7, 8]
 
 
+@pytest.mark.slow
 def test_training_and_validation_splits_from_two_steps():
     def train(fold, **keys):
         def data(n, split):

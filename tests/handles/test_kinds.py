@@ -66,6 +66,7 @@ def test_a_worker_reads_it_and_nothing_is_disturbed(trip, name):
 
 
 @pytest.mark.parametrize("name", STORES)
+@pytest.mark.slow
 def test_a_store_survives_deep_copies_and_the_cache(name, tmp_path):
     case, handle = CASES[name], handle_cases.make(name, tmp_path)
     assert case.read(copy.deepcopy(handle)) == case.expected

@@ -209,6 +209,7 @@ def copies(count):
     return [shutil.copyfile("a.h5", f"{index}.h5") for index in range(count)]
 
 
+@pytest.mark.slow
 def test_dropped_proxies_do_not_count_against_the_bound_on_open_files():
     first, *others = copies(file_bound() + 10)
     kept = lazy(h5py.File, first)

@@ -202,6 +202,7 @@ def test_running_and_unused_options_leave_no_trace_in_its_hash():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_seeded_loader_draws_on_the_cpu_whatever_the_default_device(workers):
     def batches():
         dataset = toy.Calls(lambda index: (index, torch.rand(())), 6)

@@ -54,6 +54,7 @@ def test_verify_changes_no_later_epoch(shape, method):
     assert dataset.is_as_built()
 
 
+@pytest.mark.slow
 def test_where_no_fork_is_safe_a_dataset_that_reading_changes_is_not_read(tmp_path):
     with closing(sqlite3.connect(tmp_path / "index.db")) as index:
         dataset = InPlace(8, 1)

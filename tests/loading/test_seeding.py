@@ -138,6 +138,7 @@ def test_loading_leaves_the_trainers_streams_alone(workers, streamed):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_without_a_seed_stored_generators_do_not_repeat(persistent):
     draws = np.array(epochs(seed=None, num_workers=2, persistent_workers=persistent))[:, :, 1:]
     assert all(len(np.unique(column)) == 24 for column in draws.reshape(24, -1).T)
@@ -152,6 +153,7 @@ def test_a_worker_init_fn_has_the_last_word_when_there_is_no_seed():
 
 
 @pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.slow
 def test_an_iterable_dataset_that_shards_itself_is_left_as_it_is(seed):
     class Sharded(IterableDataset):
         def __init__(self):

@@ -56,6 +56,7 @@ def test_workers_that_all_give_the_same_batches_are_an_error(options):
 
 
 @pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.slow
 def test_a_dealt_stream_gives_each_row_once_whatever_the_worker_count(seed):
     def epochs(workers):
         torch.manual_seed(0)
@@ -219,6 +220,7 @@ def dealt(source, workers, **options):
 
 
 @pytest.mark.parametrize("source", ["random", "numpy", "torch", "stored"])
+@pytest.mark.slow
 def test_a_dealt_stream_draws_alike_in_all_workers_and_anew_in_each_epoch(source):
     alone, shared = dealt(source, 0), dealt(source, 2)
     first, second = list(shared), list(shared)

@@ -50,6 +50,7 @@ def random_view(chance, array):
 
 
 @either_way
+@pytest.mark.slow
 def test_random_views_show_each_others_writes_as_the_originals_do(send):
     for seed in range(300):
         chance = np.random.default_rng(seed)

@@ -101,6 +101,7 @@ def test_a_result_whose_id_does_not_follow_its_file(how, made_by):
     assert total() == 3
 
 
+@pytest.mark.slow
 def test_a_copied_project_is_checked_by_its_own_file_and_a_missing_one_is_no_change(monkeypatch):
     assert result(Total(how="open")) == 3
     shutil.copytree(".", "../copy", copy_function=shutil.copy)
@@ -134,6 +135,7 @@ class Held(Step):
 
 
 @pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.slow
 def test_a_step_that_reads_its_file_and_closes_it(is_cached):
     def total():
         return result(
@@ -198,6 +200,7 @@ def test_under_tango_run(project, flags):
 
 
 @pytest.mark.parametrize("keeps_time", [False, True])
+@pytest.mark.slow
 def test_a_cached_handle_knows_its_content(keeps_time):
     result(Handle())
     before = os.stat("a.h5")

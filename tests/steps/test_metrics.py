@@ -65,6 +65,7 @@ def test_figures_are_of_the_whole_split(tmp_path, monkeypatch, caplog, batch_siz
         ({"type": "builtins.dict", "inputs": "y"}, "subclass of torchmetrics.Metric"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_metric_is_refused_when_the_config_is_read(spec, message):
     with pytest.raises(ConfigurationError, match=f"metric 'm': .*{message}"):
         make_step("eval", {}, model=Logits(), dataloader={}, metrics={"m": spec})

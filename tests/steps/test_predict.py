@@ -68,6 +68,7 @@ class Stream(torch.utils.data.IterableDataset):
         {"dataset": Stream()},
     ],
 )
+@pytest.mark.slow
 def test_each_sample_has_one_row_in_order(tmp_path, keys):
     assert predict(tmp_path, **keys) == {"twice": list(range(0, 20, 2))}
 

@@ -112,6 +112,7 @@ def test_it_returns_the_weights_that_validated_best(tmp_path, keys, weight):
     assert train(tmp_path, best=6, **keys).weight == weight
 
 
+@pytest.mark.slow
 def test_a_callback_that_swaps_weights_for_validation_gets_those_returned(tmp_path):
     def swap(sign):
         return lambda self, step, number, *_: number or self.model.weight.data.add_(sign * 0.5)
@@ -148,6 +149,7 @@ def test_a_stop_without_validation_returns_the_last_weights(tmp_path):
 
 
 @pytest.mark.parametrize("grad_accum", [1, 2, 3, 7])
+@pytest.mark.slow
 def test_every_epoch_is_whole(tmp_path, grad_accum):
     assert train(tmp_path, grad_accum=grad_accum).weight == 3 * math.ceil(3 / grad_accum)
     assert seen[True] == 3 * list(range(10))
@@ -166,6 +168,7 @@ class Sized(torch.utils.data.IterableDataset):
         return ({"x": row} for row in (rows[worker.id :: 2] if worker else rows))
 
 
+@pytest.mark.slow
 def test_an_epoch_of_a_stream_is_all_of_it_unless_it_is_endless(tmp_path):
     train(tmp_path / "a", Sized(False), {"num_workers": 2})
     assert sorted(seen[True]) == sorted(3 * list(range(10)))

@@ -254,6 +254,7 @@ def write_unusual(file, kind, folder):
         *("text", "text table", "fixed text", "compound", "empty rows"),
     ],
 )
+@pytest.mark.slow
 def test_unusual_storage_and_types(tmp_path, kind):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         write_unusual(file, kind, tmp_path)

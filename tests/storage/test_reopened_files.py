@@ -83,6 +83,7 @@ def relabel_with_stdio(path):
 
 
 @pytest.mark.parametrize("change", [rewrite, replace, relabel, relabel_with_stdio])
+@pytest.mark.slow
 def test_a_change_between_openings_is_seen(path, change):
     assert in_worker(label_around, change, path) == (["label 3"] * 3, ["label 103"] * 4)
 

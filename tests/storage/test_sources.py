@@ -76,6 +76,7 @@ def step_id(path):
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.slow
 def test_values_and_step_id_follow_the_source(rule, monkeypatch):
     os.mkdir("data")
     arrange, source = RULES[rule]

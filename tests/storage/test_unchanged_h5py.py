@@ -735,6 +735,7 @@ def many_names(path, count):
         return total, len(file._stored[0].known.entries), open_in_hdf5()
 
 
+@pytest.mark.slow
 def test_a_worker_keeps_few_names_and_the_catalog_the_rest(tmp_path):
     with File(tmp_path / "many.h5", "w") as file:
         file.update({str(number): number for number in range(1000)})

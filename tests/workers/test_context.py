@@ -187,6 +187,7 @@ def test_a_plain_loader_and_a_plain_process_take_the_context(rows_file):
 
 @linux
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_a_fork_that_was_asked_for_inherits_everything_and_warns_of_unsafe_handles(rows_file):
     generator = (i for i in range(3))
     with closing(sqlite3.connect(rows_file.with_suffix(".db"))) as db, h5py.File(rows_file) as safe:
