@@ -15,7 +15,7 @@ from torch.utils.data import Subset
 from benchmarks.simulated.mount import CannotMount, mounted
 from tango_safeloader import HDF5Dataset, SafeDataLoader
 from tango_safeloader._cli.measure import seconds_per_sample
-from tango_safeloader._hdf5.io import read_pool
+from tango_safeloader._hdf5.io import pace, read_pool
 from tango_safeloader._hdf5.io.byte_source import ByteSource
 from tango_safeloader._hdf5.io.pace import Pace
 from tango_safeloader._loader.step_defaults import StepDefaults
@@ -226,3 +226,11 @@ def test_a_local_file_is_mapped_only_once_it_is_cached(folder):
     for _ in range(3):
         assert (epoch(SafeDataLoader(dataset, 500))["x"].numpy() == X).all()
     assert type(file.entry("/x")) is np.ndarray
+
+
+def test_storage_that_is_no_longer_read_does_not_count_as_slow_for_good(monkeypatch):
+    monkeypatch.setattr(pace, "slow", set())
+    Pace(is_slow=True)
+    assert len(list(SafeDataLoader(range(2)))) == 2 and pace.slow
+    monkeypatch.setattr(pace, "_TRIAL_EVERY", 0)
+    assert len(list(SafeDataLoader(range(2)))) == 2 and not pace.slow

@@ -40,6 +40,11 @@ class Pace:
         return self.is_slow
 
 
+def any_still_slow() -> bool:
+    """Storage that is no longer read drops out of ``slow`` here, so later batches pay nothing."""
+    return any([each.still_slow() for each in list(slow)])
+
+
 def pace_of(place: Hashable, is_slow: bool = False) -> Pace:
     return _paces.get(place) or _paces.setdefault(place, Pace(is_slow))
 

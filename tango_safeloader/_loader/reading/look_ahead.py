@@ -30,7 +30,7 @@ class LookAhead:
         """The indices of the batches after the present one."""
 
     def begin_batch(self, indices: Sequence[Any]) -> None:
-        if pace.slow:
+        if pace.slow and pace.any_still_slow():
             listed = (each for each in (indices, *self.coming) if isinstance(each, _LISTS))
             batches = {repr([*batch[:2], *batch[-2:]]): batch for batch in listed}
             self._expect([batch for key, batch in batches.items() if key not in self._expected])
