@@ -26,6 +26,7 @@ PAGE = 4096
 """Storage is read in pieces of this size or more, so a smaller gap costs nothing to read too."""
 _HEAD = 12 << 10
 _MAX_JOINED = 1 << 20
+_SMALL_FILE = 1 << 18
 _SURELY_FITS = 256 << 20
 _START = attrgetter("start")
 
@@ -150,7 +151,8 @@ class ByteSource:
     def _mapped(self, descriptor: int) -> mmap.mmap | None:
         """``None`` if the maps of this process would outgrow its memory or its ``ulimit -v``."""
         if self._map is None:
-            total = self.size + sum(_maps.values())
+            # Adding up the others takes longer than reading a small file.
+            total = self.size + (sum(_maps.values()) if self.size > _SMALL_FILE else 0)
             fits = total <= _SURELY_FITS or total <= available_memory()
             with suppress(OSError, ValueError):  # Some file systems cannot map.
                 if fits and total == arenas.mappable(total):
