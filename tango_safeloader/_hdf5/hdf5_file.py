@@ -9,7 +9,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5g, h5i, h5o
+from h5py import h5d, h5f, h5g
 from numpy import ndarray
 
 from tango_safeloader._hdf5 import catalog, questions
@@ -100,10 +100,10 @@ class HDF5File(ThroughH5py):
 
     def current(self) -> h5f.FileID:
         """The file, opened so that HDF5 sees the very version that is read here."""
-        opening = self._opening()
+        opening = self.opening()
         return self._open().id if opening is None else opening.identifier
 
-    def _opening(self) -> OwnOpening | None:
+    def opening(self) -> OwnOpening | None:
         """``None`` for a file that only h5py reads."""
         while (known := self.check()) is not LEFT_TO_H5PY:
             if opening := known.opening():
@@ -248,23 +248,18 @@ class HDF5File(ThroughH5py):
 
     def _kept_if_any(self, name: str) -> KeptDataset | None:
         is_elsewhere = not (self.has_chunk_cache or self.entry(name) is FOREIGN)
-        opening = self._opening() if is_elsewhere else None
+        opening = self.opening() if is_elsewhere else None
         return opening._kept_if_any(name) if opening else super()._kept_if_any(name)
 
     def _learn(self, known: FileVersion, name: str) -> tuple[Any, int]:
         if (opening := known.opening()) is None:
             return FOREIGN, 0
-        root = opening.identifier
-        opening.count_name()
         found: Any = FOREIGN if name else GROUP
         offset = 0
         with unless_storage_fails():  # Whoever then asks h5py gets its error.
-            member = h5o.open(root, name.encode())
-            # An external link makes another opening, even if it leads back to this file.
-            own = h5i.get_file_id(member).id == root.id
-            if own and type(member) is h5g.GroupID:
+            if type(member := opening.visit(name)) is h5g.GroupID:
                 found = GROUP
-            elif own and type(member) is h5d.DatasetID:
+            elif type(member) is h5d.DatasetID:
                 found, offset = describe(member, known) or (FOREIGN, 0)
                 if found is not FOREIGN and not offset:  # Its first read will need HDF5.
                     opening.keep(name, member)

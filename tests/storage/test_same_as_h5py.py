@@ -17,6 +17,7 @@ from tango_safeloader._handles.kinds.hdf5_proxies import stored_file
 from tango_safeloader._hdf5.arrays import Array
 from tango_safeloader._hdf5.chunks.cache import cache_for
 from tango_safeloader._hdf5.chunks.chunked import ChunkedArray
+from tango_safeloader._hdf5.io import own_opening
 from tests.storage.random_files import exact, observe, outcome, random_selection, write_file
 
 SEEDS = range(int(os.environ.get("HDF5_TEST_SEEDS", "4")))
@@ -25,9 +26,10 @@ NAMES = [str(number) for number in range(40)]
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
-@pytest.fixture(params=["map", "positioned reads"])
-def paths(request, written):
-    if request.param != "map":
+@pytest.fixture(params=["map", "map of a small file", "positioned reads"])
+def paths(request, written, monkeypatch):
+    monkeypatch.setattr(own_opening, "_MAX_COPIED", 1 << 30 if "small" in request.param else 0)
+    if request.param == "positioned reads":
         request.getfixturevalue("as_on_a_mount")
     for path in written:
         os.utime(path)  # So that no version of it is open yet.

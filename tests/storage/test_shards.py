@@ -1,6 +1,7 @@
 """A worker reads shards behind links and virtual datasets from their own files, as h5py would."""
 
 import os
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -79,3 +80,24 @@ def test_hdf5_is_not_asked_for_their_rows(path):
     with h5py.File(path) as file:
         total = file["joined"][4:14].sum() + file["links/root/g/x"][1].sum()
     assert in_worker(opens_it_in_hdf5, path) == (total, False)
+
+
+def bytes_read_for_a_row(path):
+    def so_far():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    before = so_far()
+    with h5py.File(path) as file:
+        return file["link/x"][1].sum() + file["link"]["x"][2].sum(), so_far() - before
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="It counts the bytes read.")
+def test_a_large_shard_behind_a_small_file_is_not_read_whole(tmp_path):
+    with h5py.File(tmp_path / "shard.h5", "w") as shard:
+        shard["x"] = np.ones((4096, 512))
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file["link"] = h5py.ExternalLink(str(tmp_path / "shard.h5"), "/")
+    settle()
+    total, read = in_worker(bytes_read_for_a_row, str(tmp_path / "all.h5"))
+    assert total == 1024
+    assert read < 1 << 20

@@ -1,19 +1,25 @@
 """HDF5's opening of one version of a file, which reads that version's own bytes.
 
 HDF5 lets all openings of a path share what it has read, however long ago. This one goes through a
-file object, so it shares nothing, takes no lock, and needs no path. It can follow no link to
-another file.
+file object or a copy in memory, so it shares nothing, takes no lock, and needs no path. It can
+follow no link to another file.
 """
 
 from functools import cache
+from itertools import count
+from typing import Any
 
-from h5py import h5f, h5fd, h5p
+from h5py import h5f, h5fd, h5o, h5p
 
 from tango_safeloader._hdf5.io.byte_source import ByteSource
 from tango_safeloader._hdf5.through_h5py import ThroughH5py, close_at_exit
 from tango_safeloader._util.file_errors import HandleError, is_storage_failure
 
 _MANY_NAMES = 256
+_MAX_COPIED = 64 << 10  # Copying this much costs less than HDF5's calls to a file object.
+
+_numbers = count()
+"""For names. HDF5 tells files in memory apart by them, and refuses one that is on the disk."""
 
 
 class OwnOpening(ThroughH5py):
@@ -24,10 +30,15 @@ class OwnOpening(ThroughH5py):
     def __init__(self, source: ByteSource) -> None:
         self.path, self._names_learnt = source.path, 0
         access = _access().copy()
-        access.set_fileobj_driver(h5fd.fileobj_driver, source.as_file())
-        close_at_exit()
+        if source.is_local and source.size <= _MAX_COPIED:
+            source.read_metadata(0, image := memoryview(bytearray(source.size)))
+            access.set_fapl_core(backing_store=False)
+            access.set_file_image(image)
+        else:
+            access.set_fileobj_driver(h5fd.fileobj_driver, source.as_file())
+            close_at_exit()
         try:  # It takes half the time of making an `h5py.File`.
-            self.identifier = h5f.open(b"tango_safeloader", h5f.ACC_RDONLY, access)
+            self.identifier = h5f.open(b"/dev/null/%d" % next(_numbers), h5f.ACC_RDONLY, access)
         except OSError as error:
             if is_storage_failure(error):
                 raise
@@ -36,17 +47,19 @@ class OwnOpening(ThroughH5py):
     def __del__(self) -> None:
         self.drop_datasets()
 
-    def count_name(self) -> None:
-        """After many, stop HDF5's cache of metadata from growing to hundreds of MB.
+    def visit(self, name: str) -> Any:
+        """Open an object to learn about it. One behind a link to another file is a ``KeyError``.
 
-        Each name is visited once, so it is of no use. It still makes room for a large entry, such
-        as the names of a group with very many members.
+        After many, HDF5's cache of metadata is stopped from growing to hundreds of MB. Each name is
+        visited once, so it is of no use. It still makes room for a large entry, such as the names
+        of a group with very many members.
         """
         self._names_learnt += 1
         if self._names_learnt == _MANY_NAMES:
             config = self.identifier.get_mdc_config()
             config.incr_mode = 0
             self.identifier.set_mdc_config(config)
+        return h5o.open(self.identifier, name.encode(), lapl=_no_other_files())
 
     def _root_of(self, name: str) -> h5f.FileID:
         return self.identifier
@@ -55,3 +68,15 @@ class OwnOpening(ThroughH5py):
 @cache
 def _access() -> h5p.PropFAID:
     return h5p.create(h5p.FILE_ACCESS)
+
+
+@cache
+def _no_other_files() -> h5p.PropLAID:
+    """Has HDF5 look for a link's file inside that file, as if it were a folder, and so find none.
+
+    It would otherwise open it as this one is opened, which may be by reading all of it.
+    """
+    links, access = h5p.create(h5p.LINK_ACCESS), _access().copy()
+    access.set_fapl_split(b"/no such file", _access(), b"/nor this", _access())
+    links.set_elink_fapl(access)
+    return links

@@ -10,12 +10,13 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from h5py import h5d, h5f, h5l, h5o, h5s
+from h5py import h5d, h5l, h5s
 
 from tango_safeloader._hdf5 import arrays, selections
 from tango_safeloader._hdf5.array_layout import ArrayLayout
 from tango_safeloader._hdf5.external_files import LINK_PREFIX, VIRTUAL_PREFIX, find_file
 from tango_safeloader._hdf5.hdf5_file import FOREIGN, GROUP, HDF5File, unless_storage_fails
+from tango_safeloader._hdf5.io.own_opening import OwnOpening
 
 _MAX_NAMES = 4096
 
@@ -51,7 +52,7 @@ class Shards:
     def virtual(self, file: HDF5File, name: str) -> tuple[ArrayLayout, list[ShardRows]] | None:
         """The layout and the shards of a virtual dataset that only joins rows."""
         if (found := file.known.answers.get(key := ("shards", name))) is None:
-            found = file.known.number and file.remember(key, lambda: _shards(file.current(), name))
+            found = file.known.number and file.remember(key, lambda: _shards(file.opening(), name))
         return found or None
 
     def read(self, file: HDF5File, name: str, selection: Any) -> Any:
@@ -132,10 +133,9 @@ def _link(file: HDF5File, group: str, leaf: str) -> tuple[str, ...]:
     return ()
 
 
-def _shards(root: h5f.FileID, name: str) -> Any:
+def _shards(opening: OwnOpening | None, name: str) -> Any:
     with unless_storage_fails():
-        dataset = h5o.open(root, name.encode())
-        if type(dataset) is not h5d.DatasetID or dataset.fileno != root.fileno:
+        if opening is None or type(dataset := opening.visit(name)) is not h5d.DatasetID:
             return ()
         mappings = dataset.get_create_plist()
         if mappings.get_layout() != h5d.VIRTUAL or dataset.dtype.kind not in "iuf":
