@@ -38,6 +38,7 @@ QUESTIONS = {
     "What does it gain where the gain is least?": {
         "own-text": unchanged.left_to_h5py,
         "own-small-images": unchanged.small_images,
+        "own-lzf": unchanged.lzf,
         "own-larger-than-cache": unchanged.larger_than_cache,
         "own-many-files": unchanged_at_scale.files,
         "own-many-groups": unchanged_at_scale.groups,

@@ -17,6 +17,7 @@ import h5py
 import numpy as np
 from torch.utils.data import DataLoader
 
+from benchmarks.kerchunk_peer import Kerchunk
 from benchmarks.measure import Effort, interleave
 from benchmarks.results import Row, Score
 from benchmarks.simulated.mount import CannotMount, mounted
@@ -122,10 +123,11 @@ _IMAGE = (3, 224, 224)
 _ROWS = Layout("rows", (128,), "f4", 1_000_000, 1024, 32)
 _IMAGES = Layout("150 KB images", _IMAGE, "u1", 4_000, 512, 16)
 _GZIP = {"chunks": (1, *_IMAGE), "compression": "gzip", "compression_opts": 1}
+_GZIP_IMAGES = Layout("gzip images", _IMAGE, "u1", 2_000, 512, 16, _GZIP)
 _ON_MOUNT = (
     (_ROWS, 8, 12),
     (_IMAGES, 3, 4),
-    (Layout("gzip images", _IMAGE, "u1", 2_000, 512, 16, _GZIP), 3, 4),
+    (_GZIP_IMAGES, 3, 4),
     (Episodes("episode windows", (3, 16, 16), "f4", 800 * _STEPS, 256, 16), 1.5, 12),
     (Layout("4 MB slices", (1024, 1024), "f4", 120, 48, 2), 1, 1),
     (FileForEach("a file for each sample", _IMAGE, "u1", 130, 128, 4), 1, 1),
@@ -147,6 +149,8 @@ def over_http(folder: Path, effort: Effort) -> Iterator[Row]:
     os.environ["TANGO_SAFELOADER_CACHE"] = str(folder / "remote")
     for layout, goal in ((_ROWS, 30), (_IMAGES, 20)):
         yield from _rows("HTTP with 20 ms", layout, (None, goal), _server, folder, effort)
+    peer = "batched kerchunk with zarr", partial(Kerchunk, _written(_GZIP_IMAGES, folder))
+    yield from _rows("HTTP with 20 ms", _GZIP_IMAGES, (None, 2), _server, folder, effort, peer)
     data = _written(few := Layout("rows", (128,), "f4", 200_000, 0, 64), folder)
     with _server(data) as url:
         loaders = {
@@ -182,8 +186,15 @@ def _written(layout: Layout, folder: Path) -> Path:
 
 
 def _rows(
-    setting: str, layout: Layout, goals: Any, place: Place, folder: Path, effort: Effort
+    setting: str,
+    layout: Layout,
+    goals: Any,
+    place: Place,
+    folder: Path,
+    effort: Effort,
+    peer: tuple[str, Callable[[str], Any]] | None = None,
 ) -> Iterator[Row]:
+    """``peer`` names and makes the dataset to compare with, if that is not the unchanged class."""
     data, sums = _written(layout, folder), set()
     order = np.random.default_rng(0).choice(layout.length, layout.samples + 2, False).tolist()
 
@@ -210,12 +221,13 @@ def _rows(
     contenders = {"unchanged class": by_hand, "HDF5Dataset": layout.described}
     wanted = dict(itertools.compress(zip(contenders, goals, strict=True), goals))
     trials = {name: partial(trial, SafeDataLoader, contenders[name]) for name in wanted}
-    rates = interleave(trials | {_STOCK: partial(trial, stock, by_hand)}, effort.repeats)
+    rival, its_dataset = peer or (_STOCK, by_hand)
+    rates = interleave(trials | {rival: partial(trial, stock, its_dataset)}, effort.repeats)
     assert len(sums) == 1, f"The contenders read different values of {layout.name}."
     scores = {name: Score(name, statistics.median(each)) for name, each in rates.items()}
     for name, goal in wanted.items():
         yield Row(
-            f"{setting}: {layout.name}, {name}", "samples/s", scores[name], scores[_STOCK], goal
+            f"{setting}: {layout.name}, {name}", "samples/s", scores[name], scores[rival], goal
         )
 
 

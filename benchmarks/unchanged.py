@@ -27,6 +27,7 @@ _MOLECULES = 5_000
 _ROWS = 20_000
 _SIDE, _PATCH = 192, 64
 _IMAGES = 3_000
+_SIMULATIONS = 200
 
 
 def _numbers(*shape: int, dtype: str = "f4") -> np.ndarray:
@@ -91,6 +92,16 @@ def _read_small_image(file: h5py.File, index: int) -> dict[str, Any]:
     return {"pixels": file[f"{index}/pixels"][()]}
 
 
+def _write_simulations(file: h5py.File) -> None:
+    values = _numbers(50, 64, 64, 2)
+    for number in range(_SIMULATIONS):
+        file.create_dataset(f"{number}/u", data=values + number, compression="lzf")
+
+
+def _read_simulation(file: h5py.File, index: int) -> dict[str, Any]:
+    return {"u": np.array(file[f"{index}/u"], "f4")}
+
+
 class Layout(NamedTuple):
     write: Callable[[h5py.File], None]
     read: Callable[[h5py.File, int], dict[str, Any]]
@@ -104,6 +115,7 @@ MOLECULES = Layout(_write_molecules, _read_molecule, _MOLECULES)
 VOLUME = Layout(_write_volume, _read_patch, 600, batch_size=4)
 CAPTIONS = Layout(_write_captions, _read_caption, _IMAGES)
 SMALL_IMAGES = Layout(_write_small_images, _read_small_image, _IMAGES)
+SIMULATIONS = Layout(_write_simulations, _read_simulation, _SIMULATIONS, batch_size=2)
 
 
 class OpenedEachTime:
@@ -203,6 +215,11 @@ def left_to_h5py(folder: Path, effort: Effort) -> Iterator[Row]:
 def small_images(folder: Path, effort: Effort) -> Iterator[Row]:
     work = "A group with a 3 KB gzip image for each sample"
     yield from _compare(folder, effort, work, SMALL_IMAGES, Held, 1)
+
+
+def lzf(folder: Path, effort: Effort) -> Iterator[Row]:
+    work = "A 1.6 MB lzf dataset for each sample"
+    yield from _compare(folder, effort, work, SIMULATIONS, OpenedEachTime, 1)
 
 
 def larger_than_cache(folder: Path, effort: Effort) -> Iterator[Row]:
