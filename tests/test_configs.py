@@ -35,6 +35,16 @@ def test_the_quickstart_learns_in_a_git_root_with_no_commit_or_origin(project):
     assert not re.search("Traceback|(?<!Deprecation)(?<!Future)Warning|ERROR", output)
 
 
+def test_a_token_in_the_git_remote_is_not_stored(project):
+    for command in (["init", "-q"], ["remote", "add", "origin", "http://me:t0ken@127.0.0.1/a.git"]):
+        subprocess.run(["git", *command], cwd=project.folder, check=True, timeout=30)
+    project.tango("configs/quickstart.jsonnet", "-w", "space")
+    files = [path for path in (project.folder / "space").rglob("*") if path.is_file()]
+    stored = b"".join(path.read_bytes() for path in files)
+    assert b"http://127.0.0.1/a.git" in stored
+    assert b"t0ken" not in stored
+
+
 @pytest.mark.parametrize("layout", ["scans", "episodes", "ragged", "cross_validation"])
 def test_each_layout_learns(project, layout):
     output = project.tango(f"configs/{layout}.jsonnet")

@@ -7,7 +7,7 @@
 Both functions are the default factories of a dataclass, which holds them directly. Replacing them
 by name would do nothing, so the constructor is given the two values instead.
 
-Tango also stores and logs each step's config as it was written, with any credentials in it.
+Tango also stores and logs each step's config and the remote's URL, with any credentials in them.
 """
 
 import functools
@@ -72,5 +72,5 @@ def _git() -> GitMetadata | None:
         with suppress(Exception):
             metadata.commit = str(repository.commit())
         with suppress(Exception):
-            metadata.remote = repository.remote().url
+            metadata.remote = scrubbed(repository.remote().url)
     return metadata

@@ -21,7 +21,6 @@ from tango.integrations.torch import (
 )
 from tango.step import Step
 
-from tango_safeloader._dataset.dataset import refuse_overlap_between_steps
 from tango_safeloader._loader.step_defaults import StepDefaults
 from tango_safeloader._steps.arguments import is_pending
 from tango_safeloader._steps.base import with_defaults
@@ -100,8 +99,7 @@ class SafeTrainStep(ModelStep[Model], TorchTrainStep):
             config.distributed_port = _free_port()
         splits = [train_split, *filter(None, [validation_split])]
         refuse_unknown(splits, dataset_dict, "split")
-        if not any(step.kwargs.get("allow_overlap") for step in self.recursive_dependencies):
-            refuse_overlap_between_steps({split: dataset_dict[split] for split in splits})
+        self._refuse_overlap(dataset_dict, splits)
         with ExitStack() as restoring:
             for split in splits:
                 restoring.enter_context(borrowed_data(dataset_dict[split]))
@@ -177,6 +175,7 @@ class SafeEvalStep(ModelStep[dict[str, float]], TorchEvalStep):
         device_count: Raw[int | str] = 1,
     ) -> dict[str, float]:
         refuse_unknown([test_split], dataset_dict, "split")
+        self._refuse_overlap(dataset_dict, ["train", test_split])
         ranks: Any = device_count
         if ranks > 1 and (callbacks or not auto_aggregate_metrics):
             tell(f'Step "{self.name}" uses one rank, so that its own code sees every batch.')

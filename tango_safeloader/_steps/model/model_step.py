@@ -1,10 +1,11 @@
 """What train, eval and predict share as steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tango.step import StepResources
 
+from tango_safeloader._dataset.dataset import refuse_overlap_between_steps
 from tango_safeloader._steps.arguments import is_pending, with_datasets_built
 from tango_safeloader._steps.mixin import SafeLoaderStep
 from tango_safeloader._steps.model.metrics import read_metrics
@@ -39,6 +40,11 @@ class ModelStep(SafeLoaderStep[T]):
         if not is_pending(metrics := arguments.get("metrics")):
             read_metrics(metrics)
         return arguments
+
+    def _refuse_overlap(self, dataset_dict: Mapping[str, Any], names: list[str]) -> None:
+        """Refuse those of these splits that come from different steps, and share rows."""
+        if not any(step.kwargs.get("allow_overlap") for step in self.recursive_dependencies):
+            refuse_overlap_between_steps({n: dataset_dict[n] for n in names if n in dataset_dict})
 
     def _on_ranks(
         self, count: int, work: Callable[..., Any], preemptible: bool = False, **objects: Any
