@@ -20,7 +20,8 @@ from tango_safeloader._cli.common import (
 from tango_safeloader._loader.loader import SafeDataLoader
 from tango_safeloader._loader.reading.comparison import difference
 from tango_safeloader._pickling.check.checker import FORK_HAZARD, Handle, format_handles
-from tango_safeloader._steps.config_graph import Config, ConfigStep, Results
+from tango_safeloader._steps.config_graph import Config, ConfigStep
+from tango_safeloader._steps.known_results import Results
 from tango_safeloader._steps.trial import try_step
 from tango_safeloader._steps.validation import LoaderPlan, plan_step
 from tango_safeloader._util.errors import (

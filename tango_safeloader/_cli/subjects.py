@@ -14,8 +14,9 @@ from tango_safeloader._dataset.dataset import HDF5Dataset
 from tango_safeloader._dataset.files.lookup import opened
 from tango_safeloader._dataset.files.paths import file_proxies, path_shown
 from tango_safeloader._steps.arguments import is_lazy_loader, is_pending, leaves, loader_config
-from tango_safeloader._steps.config_graph import Config, ConfigStep, Results
+from tango_safeloader._steps.config_graph import Config, ConfigStep
 from tango_safeloader._steps.hdf5.hdf5_step import HDF5Step
+from tango_safeloader._steps.known_results import Results
 from tango_safeloader._steps.validation import is_dataset, plan_step, split_names
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import refuse_unknown

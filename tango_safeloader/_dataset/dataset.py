@@ -16,7 +16,6 @@ from tango_safeloader._dataset.dataset_spec import DatasetSpec, log_unused_rows,
 from tango_safeloader._dataset.reading.columns import as_array
 from tango_safeloader._dataset.samples import Samples
 from tango_safeloader._dataset.showing import Metadata, summary
-from tango_safeloader._dataset.splitting import overlap
 from tango_safeloader._dataset.splitting.division import Rule
 from tango_safeloader._dataset.splitting.split_specs import read_splits
 from tango_safeloader._dataset.splitting.splits import (
@@ -32,7 +31,6 @@ from tango_safeloader._loader.collate import SafeCollator
 from tango_safeloader._loader.columnar import (
     ColumnarDataset,
     ColumnarSubset,
-    columnar_source,
     empty_tensor,
 )
 from tango_safeloader._util.errors import InputError
@@ -280,28 +278,6 @@ def dataset_of(
         ]
         dataset = like if forms[0] == forms[1] else dataset
     return ColumnarSubset(dataset, indices.astype(np.int64))  # type: ignore[arg-type]
-
-
-def refuse_overlap_between_steps(splits: Mapping[str, Any]) -> None:
-    """For splits that were put together by hand. Each step has checked only its own."""
-    tables, makers = {}, set()
-    for name, split in splits.items():
-        dataset, rows = columnar_source(split) or (None, None)
-        if not (isinstance(dataset, HDF5Dataset) and (table := dataset._hdf5).made_by):
-            return
-        makers.add(table.made_by[0])
-        tables[name] = table, rows
-    if len(makers) > 1:
-        cure = "They come from different steps. "
-        overlap.refuse_overlap({name: _part(*each) for name, each in tables.items()}, set(), cure)
-
-
-def _part(table: Table, rows: np.ndarray | None) -> Table:
-    if rows is None or table.length != table.samples.count():  # Crops have multiplied them.
-        return table
-    is_taken = np.zeros(table.samples.count(), bool)
-    is_taken[rows] = True
-    return replace(table, samples=table.samples.at(is_taken))
 
 
 def _as_tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, np.ndarray]:

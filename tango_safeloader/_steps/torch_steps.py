@@ -21,6 +21,7 @@ from tango.integrations.torch import (
 )
 from tango.step import Step
 
+from tango_safeloader._dataset.splitting.time_order import stage_of
 from tango_safeloader._loader.step_defaults import StepDefaults
 from tango_safeloader._steps.arguments import is_pending
 from tango_safeloader._steps.base import with_defaults
@@ -99,7 +100,8 @@ class SafeTrainStep(ModelStep[Model], TorchTrainStep):
             config.distributed_port = _free_port()
         splits = [train_split, *filter(None, [validation_split])]
         refuse_unknown(splits, dataset_dict, "split")
-        self._refuse_overlap(dataset_dict, splits)
+        for split in splits[1:]:
+            self._check_held_out(dataset_dict[train_split], dataset_dict[split], split, False)
         with ExitStack() as restoring:
             for split in splits:
                 restoring.enter_context(borrowed_data(dataset_dict[split]))
@@ -175,7 +177,8 @@ class SafeEvalStep(ModelStep[dict[str, float]], TorchEvalStep):
         device_count: Raw[int | str] = 1,
     ) -> dict[str, float]:
         refuse_unknown([test_split], dataset_dict, "split")
-        self._refuse_overlap(dataset_dict, ["train", test_split])
+        dataset, claims_training = dataset_dict[test_split], not stage_of(test_split)
+        self._check_held_out(self._training_split(), dataset, test_split, claims_training)
         ranks: Any = device_count
         if ranks > 1 and (callbacks or not auto_aggregate_metrics):
             tell(f'Step "{self.name}" uses one rank, so that its own code sees every batch.')
@@ -192,7 +195,7 @@ class SafeEvalStep(ModelStep[dict[str, float]], TorchEvalStep):
             auto_aggregate_metrics,
         )
         where = {"workspace": self.workspace, "step_id": self.unique_id, "work_dir": self.work_dir}
-        with borrowed_data(dataset := dataset_dict[test_split]):
+        with borrowed_data(dataset):
             figures = self._on_ranks(
                 ranks,
                 job.run,

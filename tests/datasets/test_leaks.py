@@ -282,26 +282,3 @@ def test_training_and_validation_splits_from_two_steps():
         train(fold=1)
     for model in (train(fold=0), train(fold=1, allow_overlap=True)):
         assert model.layers[0].in_features == 1
-
-
-def test_a_test_split_from_another_step():
-    def evaluate(fold, split="test", **keys):
-        def data(n, split):
-            return StepIndexer(step(path="a.h5", fields=["x", "y"], folds=2, fold=n, **keys), split)
-
-        both = {"train": data(0, "train"), "test": data(fold, "validation")}
-        return Step.from_params(
-            {
-                "type": "safeloader::eval",
-                "dataset_dict": {"splits": both},
-                "test_split": split,
-                "dataloader": {"batch_size": 4},
-                "model": {"type": "tango_safeloader.demo.Classifier", "classes": 2},
-            }
-        ).result(LocalWorkspace("workspace"))
-
-    write("a.h5", x=np.arange(8.0), y=np.arange(8) % 2)
-    with pytest.raises(InputError, match=r"'train' and 'test' have 4 rows in common"):
-        evaluate(fold=1)
-    for figures in (evaluate(0), evaluate(1, "train"), evaluate(1, allow_overlap=True)):
-        assert figures["loss"] > 0

@@ -81,6 +81,7 @@ class PredictStep(ModelStep[str]):
         refuse_unknown([split], dataset_dict, "split")
         ranks: Any = device_count
         dataset, path = dataset_dict[split], self.work_dir / "predictions.h5"
+        self._check_held_out(self._training_split(), dataset, split, may_overlap=True)
         source = (columnar_source(dataset) or [None])[0]
         metadata = metadata_of(source._hdf5) if isinstance(source, HDF5Dataset) else {}
         job = Prediction(self.name, outputs, keep or (), path, json.dumps(metadata, default=str))
