@@ -16,7 +16,7 @@ from tango_safeloader._util.machine import usable_cpus
 
 SCORECARD = Path(__file__).with_name("SCORECARD.md")
 _PACKAGES = ("ai2-tango", "torch", "numpy", "h5py", "deflate")
-_PEERS = ("h5pickle", "torchdata", "spdl", "kerchunk", "zarr")
+_PACKAGES += ("h5pickle", "torchdata", "spdl", "kerchunk", "zarr")
 
 
 def answer(question: str, rows: Sequence[Row], in_manual: Sequence[Row] = ()) -> str:
@@ -64,7 +64,7 @@ def summary(rows: Sequence[Row]) -> str:
 
 def machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES + _PEERS)
+    versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
     return (
         f"{usable_cpus()} CPUs of {model[1] if model else platform.machine()}, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory, {platform.system()}. "

@@ -22,6 +22,8 @@ from tango_safeloader._loader.reading.comparison import difference
 from tango_safeloader._pickling.check.checker import FORK_HAZARD, Handle, format_handles
 from tango_safeloader._steps.config_graph import Config, ConfigStep
 from tango_safeloader._steps.known_results import Results
+from tango_safeloader._steps.model.held_out_split import check_held_out
+from tango_safeloader._steps.model.model_step import ModelStep
 from tango_safeloader._steps.trial import try_step
 from tango_safeloader._steps.validation import LoaderPlan, plan_step
 from tango_safeloader._util.errors import (
@@ -115,6 +117,8 @@ def _examine(step: ConfigStep, results: Results, start_workers: bool) -> Finding
     if not finding.problems:
         try:
             try_step(step.step, arguments)
+            if isinstance(step.step, ModelStep):
+                check_held_out(step.step, results, {})
         except Exception as error:
             finding.errors.append(explain(error))
     finding.ok &= not (finding.problems or finding.errors)

@@ -8,7 +8,6 @@ from typing import Any
 
 from tango_safeloader._dataset.choosing.conditions import Chooser, Condition, parse_where
 from tango_safeloader._dataset.choosing.joins import JoinSpec
-from tango_safeloader._dataset.choosing.matching import shown
 from tango_safeloader._dataset.cropping import Crop
 from tango_safeloader._dataset.fields import Field, parse_fields
 from tango_safeloader._dataset.files.paths import file_proxies, list_files, parse_storage_options
@@ -100,7 +99,7 @@ def made_ready(tables: dict[str, Table]) -> dict[str, Table]:
         if len(sets) > 1:
             raise InputError(
                 f"The columns of {key!r} are other variables, or are in another order, in "
-                f"{shown(sets.values())}. Write the files again with the same var."
+                f"{' and '.join([*sets.values()][:2])}. Write the files again with the same var."
             )
     classes = {}
     for key in (key for key, field in fields.items() if field.classes):

@@ -1,73 +1,116 @@
 """Comparing held-out data with the training split, where one step has not made them both."""
 
-from dataclasses import replace
+import json
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tango_safeloader._dataset.choosing.matching import label, shown
+from tango_safeloader._dataset.choosing.matching import label
 from tango_safeloader._dataset.dataset import HDF5Dataset
 from tango_safeloader._dataset.splitting import overlap
 from tango_safeloader._dataset.table import Table
 from tango_safeloader._loader.columnar import columnar_source
 from tango_safeloader._util.errors import InputError
 
-_ONE_STEP = "Make them splits of one step, or"
+_LONGEST_CURE = 2000  # Characters.
 
 
-def refuse_other_figures(trained: Any, held_out: Any, name: str) -> None:
-    """Refuse held-out data whose numbers mean something else than in training.
+@dataclass
+class Compared:
+    """The samples of one split of an ``HDF5Dataset``."""
 
-    Classes and statistics that a config writes out are taken to be meant.
+    table: Table
+    rows: np.ndarray | None
+    """Those that a ``Subset`` takes."""
+    is_transformed: bool
+
+    @classmethod
+    def of(cls, split: Any, is_mapped: bool) -> "Compared | None":
+        dataset, rows = columnar_source(split) or (None, None)
+        if not isinstance(dataset, HDF5Dataset):
+            return None
+        is_transformed = is_mapped or dataset.transform or type(dataset) is not HDF5Dataset
+        return cls(dataset._hdf5, rows, bool(is_transformed))
+
+    def taken(self) -> Table:
+        table, count = self.table, self.table.samples.count()
+        if self.rows is None or table.length != count:  # Crops have multiplied them.
+            return table
+        is_taken = np.zeros(count, bool)
+        is_taken[self.rows] = True
+        return replace(table, samples=table.samples.at(is_taken))
+
+
+def refuse_other_meanings(trained: Compared, held_out: Compared) -> None:
+    """Refuse a field whose numbers mean something else than in training.
+
+    What one side lacks altogether is passed over if there is a transform, which may supply it.
     """
-    if not ((ours := _table_of(trained)) and (theirs := _table_of(held_out))):
-        return
-    for key, field in theirs.sources.fields.items():
-        before = ours.sources.fields.get(key)
-        where = f"the field {key!r} of the split {name!r}"
-        if before and before.classes and field.classes is True:
-            known, own = (list(map(label, each.figures_of(key))) for each in (ours, theirs))
-            if set(known) & set(own) and known[: len(own)] != own[: len(known)]:
-                raise InputError(
-                    f"{where} numbers its classes as {shown(own)}, but training numbered them as "
-                    f"{shown(known)}. {_ONE_STEP} give that field the list: classes: [...]."
-                )
-        is_measured = before and before.normalize and field.normalize and not field.normalize.std
-        if is_measured and (figures := ours.figures_of(key)) != theirs.figures_of(key):
-            raise InputError(
-                f"{where} is normalized by other figures than the training split. {_ONE_STEP} "
-                f"write out in normalize those that you want. Training had {figures!s:.400}."
-            )
+    ours, theirs = trained.table, held_out.table
+    is_as_read = not (trained.is_transformed or held_out.is_transformed)
+    for key in filter(ours.sources.fields.__contains__, theirs.sources.fields):
+        fields = ours.sources.fields[key], theirs.sources.fields[key]
+        if sum(bool(each.classes) for each in fields) + is_as_read > 1:
+            _refuse_other_classes(key, ours, theirs)
+        if sum(bool(each.normalize) for each in fields) + is_as_read > 1:
+            _refuse_other_statistics(key, ours, theirs)
         variables = ours.sources.variables.get(key, {}) | theirs.sources.variables.get(key, {})
-        if len(variables) > 1 and not _dataset_of(held_out).transform:
+        if is_as_read and len(variables) > 1:
             raise InputError(
-                f"{where} has other variables than in training, or another order of them: see "
-                f"{shown(variables.values())}. Write it with the same var, or give it a transform."
+                f"the field {key!r} has other variables than in training, or another order: see "
+                f"{' and '.join(variables.values())}. Write both with one var, or add a transform."
             )
 
 
-def refuse_shared_rows(trained: Any, held_out: Any, name: str) -> None:
+def refuse_shared_rows(trained: Compared, held_out: Compared) -> None:
     """Only for the datasets of steps, since only a step can say ``allow_overlap``."""
-    ours, theirs = _table_of(trained), _table_of(held_out)
-    if ours and theirs and ours.made_by and theirs.made_by and ours.made_by[0] != theirs.made_by[0]:
-        tables = {ours.made_by[1]: _part(trained, ours)}
-        tables[f"{name} (held out)" if name in tables else name] = _part(held_out, theirs)
-        overlap.refuse_overlap(tables, set(), "They come from different steps. ")
+    ours, theirs = trained.table.made_by, held_out.table.made_by
+    if ours and theirs and ours[0] != theirs[0]:
+        cure = "They come from different steps: mend the references, or the splits of either. "
+        overlap.refuse_overlap(
+            {"training": trained.taken(), "held out": held_out.taken()}, set(), cure
+        )
 
 
-def _dataset_of(split: Any) -> Any:
-    return (columnar_source(split) or [None])[0]
+def _refuse_other_classes(key: str, ours: Table, theirs: Table) -> None:
+    """Without ``classes``, a value is its own number.
+
+    Lists with no name in common pass: they may be in two languages, or be each site's patients.
+    """
+    lists = [each.figures_of(key) for each in (ours, theirs) if each.sources.fields[key].classes]
+    if len(lists) == 1:
+        if any(type(name) is not str and name != number for number, name in enumerate(lists[0])):
+            raise InputError(
+                f"the field {key!r} has classes either here or in training, but not in both, so "
+                f"its numbers differ. Give both classes: {_as_json(lists[0])}."
+            )
+        return
+    known, own = (list(map(label, each)) for each in lists)
+    differing = [(n, a, b) for n, (a, b) in enumerate(zip(known, own, strict=False)) if a != b]
+    if differing and not set(known).isdisjoint(own):
+        number, before, now = differing[0]
+        both = list({label(each): each for each in (*lists[0], *lists[1])}.values())
+        raise InputError(
+            f"in the field {key!r}, the class {number} is {now!r}, but it was {before!r} in "
+            f"training. Where this data is made, give that field classes: {_as_json(both)}."
+        )
 
 
-def _table_of(split: Any) -> Table | None:
-    return dataset._hdf5 if isinstance(dataset := _dataset_of(split), HDF5Dataset) else None
+def _refuse_other_statistics(key: str, ours: Table, theirs: Table) -> None:
+    """Figures that the held-out data's config writes out are taken to be meant."""
+    before, now = (each.sources.fields[key].normalize for each in (ours, theirs))
+    if now and now.mean is not None:
+        return
+    figures = ours.figures_of(key) if before else {"mean": 0, "std": 1}
+    if not now or figures != theirs.figures_of(key):
+        axis = {} if before is None or before.axis is None else {"axis": before.axis}
+        raise InputError(
+            f"the field {key!r} is not normalized as it was in training. Where this data is made, "
+            f"give that field normalize: {_as_json(axis | figures)}, or figures of your own."
+        )
 
 
-def _part(split: Any, table: Table) -> Table:
-    """The samples of its table that a split has, which may be a ``Subset``."""
-    _, rows = columnar_source(split) or (None, None)
-    if rows is None or table.length != table.samples.count():  # Crops have multiplied them.
-        return table
-    is_taken = np.zeros(table.samples.count(), bool)
-    is_taken[rows] = True
-    return replace(table, samples=table.samples.at(is_taken))
+def _as_json(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_CURE else "what the training data's metadata has"

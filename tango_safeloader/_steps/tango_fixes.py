@@ -7,7 +7,7 @@
 Both functions are the default factories of a dataclass, which holds them directly. Replacing them
 by name would do nothing, so the constructor is given the two values instead.
 
-Tango also stores and logs each step's config and the remote's URL, with any credentials in them.
+Tango also stores and logs each step's config and the git remote's URL, credentials and all.
 """
 
 import functools

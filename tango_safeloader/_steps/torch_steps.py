@@ -21,12 +21,13 @@ from tango.integrations.torch import (
 )
 from tango.step import Step
 
-from tango_safeloader._dataset.splitting.time_order import stage_of
 from tango_safeloader._loader.step_defaults import StepDefaults
 from tango_safeloader._steps.arguments import is_pending
 from tango_safeloader._steps.base import with_defaults
+from tango_safeloader._steps.known_results import Results
 from tango_safeloader._steps.model.borrowing import borrowed_data, own_copy
 from tango_safeloader._steps.model.evaluation import Evaluation, show_table
+from tango_safeloader._steps.model.held_out_split import check_held_out
 from tango_safeloader._steps.model.loader_keys import misses_or_repeats_rows, reading_each_once
 from tango_safeloader._steps.model.metrics import read_metrics
 from tango_safeloader._steps.model.model_step import ModelStep
@@ -100,8 +101,7 @@ class SafeTrainStep(ModelStep[Model], TorchTrainStep):
             config.distributed_port = _free_port()
         splits = [train_split, *filter(None, [validation_split])]
         refuse_unknown(splits, dataset_dict, "split")
-        for split in splits[1:]:
-            self._check_held_out(dataset_dict[train_split], dataset_dict[split], split, False)
+        check_held_out(self, Results(self.workspace), dataset_dict)
         with ExitStack() as restoring:
             for split in splits:
                 restoring.enter_context(borrowed_data(dataset_dict[split]))
@@ -177,8 +177,7 @@ class SafeEvalStep(ModelStep[dict[str, float]], TorchEvalStep):
         device_count: Raw[int | str] = 1,
     ) -> dict[str, float]:
         refuse_unknown([test_split], dataset_dict, "split")
-        dataset, claims_training = dataset_dict[test_split], not stage_of(test_split)
-        self._check_held_out(self._training_split(), dataset, test_split, claims_training)
+        check_held_out(self, Results(self.workspace), dataset_dict)
         ranks: Any = device_count
         if ranks > 1 and (callbacks or not auto_aggregate_metrics):
             tell(f'Step "{self.name}" uses one rank, so that its own code sees every batch.')
@@ -195,7 +194,7 @@ class SafeEvalStep(ModelStep[dict[str, float]], TorchEvalStep):
             auto_aggregate_metrics,
         )
         where = {"workspace": self.workspace, "step_id": self.unique_id, "work_dir": self.work_dir}
-        with borrowed_data(dataset):
+        with borrowed_data(dataset := dataset_dict[test_split]):
             figures = self._on_ranks(
                 ranks,
                 job.run,

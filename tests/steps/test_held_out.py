@@ -1,5 +1,11 @@
 """Held-out data from another step must mean what the training split meant, and be other rows."""
 
+import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
@@ -11,6 +17,13 @@ from tango_safeloader._util.errors import InputError
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 CLASSES, NORMALIZED = {"name": "y", "classes": True}, {"name": "x", "normalize": True}
+TRAINING = {
+    "type": "safeloader::train",
+    "train_dataloader": {"batch_size": 4},
+    "model": {"type": "tango_safeloader.demo.Classifier", "classes": 3},
+    "training_engine": {"optimizer": {"type": "torch::Adam"}},
+    "train_steps": 1,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +33,8 @@ def _files(tmp_path, monkeypatch):
     for number, (name, letters) in enumerate(labels.items()):
         with h5py.File(f"{name}.h5", "w") as file:
             file["x"], file["y"] = np.arange(12.0) + number, (list(letters) * 6)[:12]
+            file["n"] = ["abc".index(each) for each in (letters * 6)[:12]]
+            file["X"] = np.arange(24.0).reshape(12, 2) + number
 
 
 def data(name, x="x", y=CLASSES, **keys):
@@ -30,17 +45,11 @@ def data(name, x="x", y=CLASSES, **keys):
 
 
 def trained(dataset_dict, **keys):
-    return Step.from_params(
-        {
-            "type": "safeloader::train",
-            "dataset_dict": dataset_dict,
-            "train_dataloader": {"batch_size": 4},
-            "model": {"type": "tango_safeloader.demo.Classifier", "classes": 3},
-            "training_engine": {"optimizer": {"type": "torch::Adam"}},
-            "train_steps": 1,
-            **keys,
-        }
-    )
+    return Step.from_params({**copy.deepcopy(TRAINING), "dataset_dict": dataset_dict, **keys})
+
+
+def mapped(step):
+    return Step.from_params({"type": "safeloader::map", "dataset_dict": step, "transform": dict})
 
 
 def run(kind, ours, theirs, split="train"):
@@ -55,26 +64,49 @@ def run(kind, ours, theirs, split="train"):
     return step.result(LocalWorkspace("workspace"))
 
 
+def cure(key, *arguments):
+    """What the refusal says to write."""
+    with pytest.raises(InputError) as caught:
+        run(*arguments)
+    return json.JSONDecoder().raw_decode(str(caught.value).rpartition(f" {key}: ")[2])[0]
+
+
 @pytest.mark.parametrize("kind", ["validation", "eval", "predict"])
-def test_classes_that_get_other_numbers(kind):
-    with pytest.raises(InputError, match=r"'y'.* as 'a', 'c', but training .* 'a', 'b', 'c'"):
-        run(kind, data("ours"), data("lacks_b"))
-    assert run(kind, data("ours"), data("lacks_b", y={"name": "y", "classes": list("abc")}))
-    assert run(kind, data("ours"), data("lacks_c"))
+@pytest.mark.parametrize("through", [lambda step: step, mapped], ids=["direct", "mapped"])
+def test_classes_that_get_other_numbers(kind, through):
+    ours = through(data("ours"))
+    assert cure("classes", kind, ours, through(data("lacks_b"))) == ["a", "b", "c"]
+    assert run(kind, ours, through(data("lacks_b", y={"name": "y", "classes": list("abc")})))
+    assert run(kind, ours, through(data("lacks_c")))
+
+
+def test_a_list_in_another_order_and_classes_on_one_side_only():
+    with pytest.raises(InputError, match="the class 0 is 'c', but it was 'a' in training"):
+        run("eval", data("ours"), data("lacks_b", y={"name": "y", "classes": list("cba")}))
+    with pytest.raises(InputError, match="not in both"):
+        run("eval", data("ours", y="n"), data("lacks_b", y={"name": "n", "classes": True}))
+    assert run("eval", data("ours", y="n"), data("lacks_c", y={"name": "n", "classes": True}))
 
 
 @pytest.mark.parametrize("kind", ["validation", "eval", "predict"])
 def test_other_statistics(kind):
-    with pytest.raises(InputError, match=r"'x'.* is normalized by other.*'mean': 5.5"):
-        run(kind, data("ours", NORMALIZED), data("lacks_c", NORMALIZED))
-    written = {"name": "x", "normalize": {"mean": 5.5, "std": 3.45}}
-    assert run(kind, data("ours", NORMALIZED), data("lacks_c", written))
+    ours = data("ours", NORMALIZED)
+    figures = cure("normalize", kind, ours, data("lacks_c", NORMALIZED))
+    assert figures == {"mean": 5.5, "std": pytest.approx(np.arange(12).std())}
+    assert cure("normalize", kind, ours, data("lacks_c")) == figures
+    assert run(kind, ours, data("lacks_c", {"name": "x", "normalize": figures}))
+
+
+def test_statistics_along_an_axis_can_be_copied_from_the_error():
+    ours = data("ours", field := {"name": "X", "normalize": {"axis": 0}})
+    figures = cure("normalize", "eval", ours, data("lacks_c", field))
+    assert run("eval", ours, data("lacks_c", {"name": "X", "normalize": figures}))
 
 
 def test_the_same_genes_in_another_order():
     for name, genes in (("ours", "pq"), ("lacks_c", "qp")):
         with h5py.File(f"{name}.h5", "a") as file:
-            file["X"], file["var/names"] = np.ones((12, 2)), list(genes)
+            file["var/names"] = list(genes)
             file["var"].attrs["_index"] = "names"
     with pytest.raises(InputError, match=r"'x'.* other variables.*ours.h5.*lacks_c.h5"):
         run("eval", data("ours", "X"), data("lacks_c", "X"))
@@ -82,10 +114,35 @@ def test_the_same_genes_in_another_order():
 
 
 def test_a_model_is_not_evaluated_on_rows_that_it_was_trained_on():
-    first, second = (data("ours", folds=2, fold=n) for n in range(2))
-    with pytest.raises(InputError, match=r"have 6 rows in common.*different steps"):
-        run("eval", first, second, "validation")
+    first, second = (data("ours", folds=2, fold=n, allow_overlap="false") for n in range(2))
+    whole = data("ours"), "train"
+    for theirs in ((second, "validation"), (mapped(second), "validation"), whole):
+        with pytest.raises(InputError, match=r"have 6 rows in common.*different steps"):
+            run("eval", first, *theirs)
     allowing = data("ours", folds=2, fold=1, allow_overlap=True)
     assert run("eval", first, allowing, "validation") == run("eval", first, first, "train")
-    assert run("eval", first, data("ours"), "train")["loss"] > 0
     assert run("predict", first, second, "validation")
+
+
+def test_predictions_for_mapped_data_name_the_classes():
+    with h5py.File(run("predict", data("ours"), mapped(data("ours")))) as file:
+        assert json.loads(file.attrs["metadata"]) == {"classes": {"y": ["a", "b", "c"]}}
+
+
+def test_check_finds_it_before_any_training():
+    def site(name):
+        path = str(Path(f"{name}.h5").absolute())
+        return {"type": "safeloader::hdf5", "path": path, "fields": {"x": "x", "y": CLASSES}}
+
+    def ref(name):
+        return {"type": "ref", "ref": name}
+
+    keys = {"model": ref("train"), "test_split": "train", "dataloader": {"batch_size": 4}}
+    steps = {"ours": site("ours"), "theirs": site("lacks_b")}
+    steps["train"] = {**TRAINING, "dataset_dict": ref("ours")}
+    steps["eval"] = {"type": "safeloader::eval", "dataset_dict": ref("theirs"), **keys}
+    Path("sites.json").write_text(json.dumps({"steps": steps}))
+    command = [sys.executable, "-m", "tango_safeloader", "check", "sites.json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert done.returncode == 1
+    assert "the class 1 is 'c', but it was 'b' in training" in done.stdout

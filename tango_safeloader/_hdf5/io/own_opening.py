@@ -1,8 +1,8 @@
 """HDF5's opening of one version of a file, which reads that version's own bytes.
 
 HDF5 lets all openings of a path share what it has read, however long ago. This one goes through a
-file object or a copy in memory, so it shares nothing, takes no lock, and needs no path. It can
-follow no link to another file.
+file object or a copy in memory, so it shares nothing, takes no lock, and needs no path. It must
+follow no link to another file, so only ``visit`` may be given a name that could lead through one.
 """
 
 from functools import cache
@@ -19,7 +19,8 @@ _MANY_NAMES = 256
 _MAX_COPIED = 64 << 10  # Copying this much costs less than HDF5's calls to a file object.
 
 _numbers = count()
-"""For names. HDF5 tells files in memory apart by them, and refuses one that is on the disk."""
+"""Numbers the openings. HDF5 tells copies in memory apart by name, and refuses a name that is on
+the disk. Nothing is under /dev/null."""
 
 
 class OwnOpening(ThroughH5py):
@@ -50,9 +51,9 @@ class OwnOpening(ThroughH5py):
     def visit(self, name: str) -> Any:
         """Open an object to learn about it. One behind a link to another file is a ``KeyError``.
 
-        After many, HDF5's cache of metadata is stopped from growing to hundreds of MB. Each name is
-        visited once, so it is of no use. It still makes room for a large entry, such as the names
-        of a group with very many members.
+        After many visits, HDF5's cache of metadata is stopped from growing to hundreds of MB. Each
+        name is visited once, so it is of no use. It still makes room for a large entry, such as the
+        names of a group with very many members.
         """
         self._names_learnt += 1
         if self._names_learnt == _MANY_NAMES:
@@ -72,9 +73,9 @@ def _access() -> h5p.PropFAID:
 
 @cache
 def _no_other_files() -> h5p.PropLAID:
-    """Has HDF5 look for a link's file inside that file, as if it were a folder, and so find none.
+    """Makes each external link fail. HDF5 would read its file whole, if this one is in memory.
 
-    It would otherwise open it as this one is opened, which may be by reading all of it.
+    The split driver appends a suffix to the file's name, and these suffixes make it no file's name.
     """
     links, access = h5p.create(h5p.LINK_ACCESS), _access().copy()
     access.set_fapl_split(b"/no such file", _access(), b"/nor this", _access())

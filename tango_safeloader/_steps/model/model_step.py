@@ -1,16 +1,11 @@
 """What train, eval and predict share as steps."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
-from tango.integrations.torch import TorchTrainStep
 from tango.step import StepResources
 
-from tango_safeloader._dataset.held_out import refuse_other_figures, refuse_shared_rows
-from tango_safeloader._steps.arguments import is_pending, steps_in, with_datasets_built
-from tango_safeloader._steps.hdf5.hdf5_step import HDF5Step
-from tango_safeloader._steps.known_results import Results
+from tango_safeloader._steps.arguments import is_pending, with_datasets_built
 from tango_safeloader._steps.mixin import SafeLoaderStep
 from tango_safeloader._steps.model.metrics import read_metrics
 from tango_safeloader._steps.ranks.cluster import Cluster
@@ -18,7 +13,6 @@ from tango_safeloader._steps.ranks.local_ranks import run_locally
 from tango_safeloader._steps.ranks.rank_job import RankJob
 from tango_safeloader._steps.ranks.team import Team
 from tango_safeloader._util.errors import InputError
-from tango_safeloader._util.file_errors import HandleError
 from tango_safeloader._util.inputs import integer
 
 T = TypeVar("T")
@@ -45,25 +39,6 @@ class ModelStep(SafeLoaderStep[T]):
         if not is_pending(metrics := arguments.get("metrics")):
             read_metrics(metrics)
         return arguments
-
-    def _training_split(self) -> Any:
-        """What the model was trained on, if other ``safeloader::hdf5`` steps than ours made it."""
-        if not isinstance(trainer := self.kwargs.get("model"), TorchTrainStep):
-            return None
-        keys = [trainer.kwargs["dataset_dict"], trainer.kwargs.get("train_split", "train")]
-        steps = {*steps_in(keys), *steps_in(self.kwargs["dataset_dict"])}
-        if len(steps) > 1 and all(type(step) is HDF5Step for step in steps_in(keys)):
-            with suppress(InputError, HandleError):  # The training files may be gone by now.
-                splits, name = known = Results(self.workspace).fill_in(keys, trainer)
-                return None if is_pending(known) else splits[name]
-        return None
-
-    def _check_held_out(self, trained: Any, held_out: Any, name: str, may_overlap: bool) -> None:
-        """Each step that makes splits has compared only its own."""
-        refuse_other_figures(trained, held_out, name)
-        allowed = (step.kwargs.get("allow_overlap") for step in self.recursive_dependencies)
-        if not (may_overlap or any(allowed)):
-            refuse_shared_rows(trained, held_out, name)
 
     def _on_ranks(
         self, count: int, work: Callable[..., Any], preemptible: bool = False, **objects: Any

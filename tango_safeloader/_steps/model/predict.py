@@ -21,13 +21,17 @@ from tango_safeloader._steps.arguments import (
     is_pending,
     lazy_keys,
 )
+from tango_safeloader._steps.known_results import Results
 from tango_safeloader._steps.model.borrowing import borrowed_data
+from tango_safeloader._steps.model.held_out_split import check_held_out
 from tango_safeloader._steps.model.model_step import ModelStep
 from tango_safeloader._steps.model.prediction import IN_ORDER, Prediction, refuse_shared_names
+from tango_safeloader._steps.storing.mapped_dataset import MappedDataset
 from tango_safeloader._util.errors import InputError, MissingFileError
 from tango_safeloader._util.inputs import Raw, refuse_unknown
 
 _IGNORED_OPTIONS = ("shuffle", "drop_last", "in_order", "shard")  # So that train's keys serve.
+_METADATA = ("classes", "statistics")
 
 
 @Format.register("safeloader::file")
@@ -81,9 +85,11 @@ class PredictStep(ModelStep[str]):
         refuse_unknown([split], dataset_dict, "split")
         ranks: Any = device_count
         dataset, path = dataset_dict[split], self.work_dir / "predictions.h5"
-        self._check_held_out(self._training_split(), dataset, split, may_overlap=True)
+        check_held_out(self, Results(self.workspace), dataset_dict)
         source = (columnar_source(dataset) or [None])[0]
         metadata = metadata_of(source._hdf5) if isinstance(source, HDF5Dataset) else {}
+        if isinstance(source, MappedDataset):
+            metadata = {k: v for k, v in dataset_dict.metadata.items() if k in _METADATA}
         job = Prediction(self.name, outputs, keep or (), path, json.dumps(metadata, default=str))
         with borrowed_data(dataset):
             self._on_ranks(ranks, job.run, model=model, dataset=dataset, dataloader=dataloader)

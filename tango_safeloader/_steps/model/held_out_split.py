@@ -1,0 +1,80 @@
+"""Finding the split that a step's model is trained on, to compare the step's own split with it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tango.integrations.torch import TorchTrainStep
+from tango.step import Step, StepIndexer, WithUnresolvedSteps
+
+from tango_safeloader._dataset.held_out import Compared, refuse_other_meanings, refuse_shared_rows
+from tango_safeloader._steps.arguments import is_pending, steps_in
+from tango_safeloader._steps.base import with_defaults
+from tango_safeloader._steps.hdf5.hdf5_step import HDF5Step
+from tango_safeloader._steps.known_results import Results
+from tango_safeloader._steps.storing.map_step import MapStep
+from tango_safeloader._steps.validation import split_names
+from tango_safeloader._steps.waiting import tell
+from tango_safeloader._util.errors import InputError, explain
+from tango_safeloader._util.inputs import flag, located
+
+
+class _Origin(NamedTuple):
+    """Where a split comes from, before any ``safeloader::map``."""
+
+    split: Any
+    """A dataset, a reference to one, or ``None`` if the config does not show it."""
+    is_mapped: bool
+
+    def compared(self, step: Step[Any], results: Results, built: Any) -> Compared | None:
+        """``built`` is the split itself, if it is at hand. Only ``safeloader::hdf5`` is run."""
+        split = self.split if built is None or self.is_mapped else built
+        if not all(type(each) is HDF5Step for each in steps_in(split)):
+            return None
+        try:
+            return Compared.of(results.fill_in(split, step), self.is_mapped)
+        except (InputError, OSError) as error:
+            tell(f'Step "{step.name}" cannot compare its data with training\'s: {explain(error)}')
+            return None
+
+
+def check_held_out(step: Step[Any], results: Results, built: Mapping[str, Any]) -> None:
+    """For train, eval and predict. ``built`` is the step's ``dataset_dict``, once it runs."""
+    given = with_defaults(type(step), step.kwargs)
+    trainer = step if isinstance(step, TorchTrainStep) else given.get("model")
+    if not isinstance(trainer, TorchTrainStep):
+        return
+    training = with_defaults(type(trainer), trainer.kwargs)
+    train_split = training.get("train_split")
+    ours = _origin(training.get("dataset_dict"), train_split)
+    for name in split_names(given)[trainer is step :]:
+        theirs = _origin(given["dataset_dict"], name)
+        steps = [list(steps_in(each.split)) for each in (ours, theirs)]
+        if steps[0] == steps[1] and HDF5Step in map(type, steps[0]):  # It has compared its splits.
+            continue
+        trained = ours.compared(
+            step, results, built.get(str(train_split)) if trainer is step else None
+        )
+        if trained and (held_out := theirs.compared(step, results, built.get(name))):
+            with located(f"the held-out split {name!r}"):
+                refuse_other_meanings(trained, held_out)
+            # Predictions for training rows claim nothing.
+            if "split" not in given and not any(map(_allows_overlap, step.recursive_dependencies)):
+                refuse_shared_rows(trained, held_out)
+
+
+def _origin(splits: Any, name: Any, is_mapped: bool = False) -> _Origin:
+    """``splits`` is a ``dataset_dict`` as a config gives it."""
+    if type(splits) is MapStep:
+        return _origin(splits.kwargs["dataset_dict"], name, True)
+    if isinstance(splits, Step):
+        return _Origin(StepIndexer(splits, name) if isinstance(name, str) else None, is_mapped)
+    by_name = splits.kwargs.get("splits") if isinstance(splits, WithUnresolvedSteps) else splits
+    split = by_name.get(name) if isinstance(by_name, Mapping) else None
+    if isinstance(split, StepIndexer):
+        return _origin(split.step, split.key, is_mapped)
+    return _Origin(split, is_mapped)
+
+
+def _allows_overlap(step: Step[Any]) -> bool:
+    given = type(step) is HDF5Step and step.kwargs["allow_overlap"]
+    return is_pending(given) or flag("allow_overlap", given)
