@@ -2,8 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -256,7 +255,7 @@ class HDF5File(ThroughH5py):
             return FOREIGN, 0
         found: Any = FOREIGN if name else GROUP
         offset = 0
-        with unless_storage_fails():  # Whoever then asks h5py gets its error.
+        with UnlessStorageFails():  # Whoever then asks h5py gets its error.
             if type(member := opening.visit(name)) is h5g.GroupID:
                 found = GROUP
             elif type(member) is h5d.DatasetID:
@@ -291,14 +290,18 @@ class HDF5File(ThroughH5py):
             known.leave(self.token)
 
 
-@contextmanager
-def unless_storage_fails() -> Iterator[None]:
-    """Suppress h5py's errors. One of the storage says nothing of what the file holds."""
-    try:
-        yield
-    except _H5PY_ERRORS as error:
-        if is_storage_failure(error):
-            raise
+class UnlessStorageFails:
+    """Suppresses h5py's errors. One of the storage says nothing of what the file holds.
+
+    It is no generator: in Python 3.12, one that swallows an error leaves a reference cycle with all
+    its callers' frames, and those keep the file open.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, cls: Any, error: BaseException | None, trace: Any) -> bool:
+        return isinstance(error, _H5PY_ERRORS) and not is_storage_failure(error)
 
 
 def opening_key(options: Any) -> str:

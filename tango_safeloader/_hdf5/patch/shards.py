@@ -15,7 +15,7 @@ from h5py import h5d, h5l, h5s
 from tango_safeloader._hdf5 import arrays, selections
 from tango_safeloader._hdf5.array_layout import ArrayLayout
 from tango_safeloader._hdf5.external_files import LINK_PREFIX, VIRTUAL_PREFIX, find_file
-from tango_safeloader._hdf5.hdf5_file import FOREIGN, GROUP, HDF5File, unless_storage_fails
+from tango_safeloader._hdf5.hdf5_file import FOREIGN, GROUP, HDF5File, UnlessStorageFails
 from tango_safeloader._hdf5.io.own_opening import OwnOpening
 
 _MAX_NAMES = 4096
@@ -127,14 +127,14 @@ class Shards:
 def _link(file: HDF5File, group: str, leaf: str) -> tuple[str, ...]:
     """An external link's file and path, or nothing."""
     links, name = file.current().links, f"{group}/{leaf}".encode()
-    with unless_storage_fails():
+    with UnlessStorageFails():
         if links.get_info(name).type == h5l.TYPE_EXTERNAL:
             return tuple(part.decode() for part in links.get_val(name))
     return ()
 
 
 def _shards(opening: OwnOpening | None, name: str) -> Any:
-    with unless_storage_fails():
+    with UnlessStorageFails():
         if opening is None or type(dataset := opening.visit(name)) is not h5d.DatasetID:
             return ()
         mappings = dataset.get_create_plist()
