@@ -1,4 +1,4 @@
-"""Two faults in Tango 1.3.2, both in how it records a step's environment.
+"""Faults in Tango 1.3.2. Two are in how it records a step's environment.
 
 1. It lists packages with ``pkg_resources``, which setuptools no longer has, and logs a traceback
    for every new step.
@@ -8,6 +8,9 @@ Both functions are the default factories of a dataclass, which holds them direct
 by name would do nothing, so the constructor is given the two values instead.
 
 Tango also stores and logs each step's config and the git remote's URL, credentials and all.
+
+Under ``-j``, it takes an uncached step, such as ``safeloader::hdf5``, to be ready at once. What
+needs that step then starts while the steps before it are running, and fails or runs them again.
 """
 
 import functools
@@ -17,6 +20,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from tango.executors.multicore_executor import MulticoreExecutor
+from tango.step import Step
 from tango.step_info import EnvironmentMetadata, GitMetadata, StepInfo
 
 from tango_safeloader._hdf5.io.remote.credentials import scrubbed
@@ -26,7 +31,21 @@ from tango_safeloader._util.patch import Patch
 def apply() -> None:
     Patch(EnvironmentMetadata, "__init__", _with_values).apply()
     Patch(StepInfo, "new_from_step", _without_credentials).apply()
+    Patch(MulticoreExecutor, "execute_step_graph", _waiting_behind_uncached_steps).apply()
     logging.getLogger("tango.common.params").addFilter(_has_no_credentials)
+
+
+def _waiting_behind_uncached_steps(stock: Any) -> Any:
+    def needed(step: Step[Any]) -> set[Step[Any]]:
+        direct = set(step._ordered_dependencies())
+        return direct.union(*(needed(each) for each in direct if not each.cache_results))
+
+    @functools.wraps(stock)
+    def execute(*args: Any, **kwargs: Any) -> Any:
+        with Patch(Step, "dependencies", lambda _: property(needed)):
+            return stock(*args, **kwargs)
+
+    return execute
 
 
 def _without_credentials(stock: Any) -> Any:

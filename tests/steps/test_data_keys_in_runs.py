@@ -70,12 +70,13 @@ def test_a_file_that_arrives_while_steps_run_in_their_own_processes(project, dat
     project.write(
         "readers.py",
         """
-        import shutil
+        import shutil, time
         from tango import Step
 
         @Step.register("glob")
         class Glob(Step):
             def run(self):
+                time.sleep(3)  # So that a step which starts too early finds this one running.
                 return "part*.h5"
 
         @Step.register("read")
@@ -96,3 +97,4 @@ def test_a_file_that_arrives_while_steps_run_in_their_own_processes(project, dat
     output = project.tango(config, "-i", "readers", "-j", "2", "-w", "space", fails=True)
     assert "read train 27" in output and "read test" not in output
     assert "since this run began" in output
+    assert output.count('Starting step "glob"') == 1  # Not also in a process that needs it.
