@@ -28,11 +28,7 @@ from tango_safeloader._dataset.table import Table
 from tango_safeloader._dataset.transforms import Transform, as_transform
 from tango_safeloader._handles.recipe import bound_for_process
 from tango_safeloader._loader.collate import SafeCollator
-from tango_safeloader._loader.columnar import (
-    ColumnarDataset,
-    ColumnarSubset,
-    empty_tensor,
-)
+from tango_safeloader._loader.columnar import ColumnarDataset, ColumnarSubset, empty_tensor
 from tango_safeloader._util.errors import InputError
 from tango_safeloader._util.inputs import located
 

@@ -34,9 +34,9 @@ class Compared:
         return cls(dataset._hdf5, rows, bool(is_transformed))
 
     def taken(self) -> Table:
-        table, count = self.table, self.table.samples.count()
-        if self.rows is None or table.length != count:  # Crops have multiplied them.
-            return table
+        table = self.table
+        if self.rows is None or table.length != (count := table.samples.count()):
+            return table  # All are taken, or crops have multiplied them.
         is_taken = np.zeros(count, bool)
         is_taken[self.rows] = True
         return replace(table, samples=table.samples.at(is_taken))
@@ -49,11 +49,13 @@ def refuse_other_meanings(trained: Compared, held_out: Compared) -> None:
     """
     ours, theirs = trained.table, held_out.table
     is_as_read = not (trained.is_transformed or held_out.is_transformed)
-    for key in filter(ours.sources.fields.__contains__, theirs.sources.fields):
-        fields = ours.sources.fields[key], theirs.sources.fields[key]
-        if sum(bool(each.classes) for each in fields) + is_as_read > 1:
+    is_compared = any if is_as_read else all
+    for key, now in theirs.sources.fields.items():
+        if (before := ours.sources.fields.get(key)) is None:
+            continue
+        if is_compared((before.classes, now.classes)):
             _refuse_other_classes(key, ours, theirs)
-        if sum(bool(each.normalize) for each in fields) + is_as_read > 1:
+        if is_compared((before.normalize, now.normalize)):
             _refuse_other_statistics(key, ours, theirs)
         variables = ours.sources.variables.get(key, {}) | theirs.sources.variables.get(key, {})
         if is_as_read and len(variables) > 1:

@@ -40,25 +40,26 @@ class _Origin(NamedTuple):
 def check_held_out(step: Step[Any], results: Results, built: Mapping[str, Any]) -> None:
     """For train, eval and predict. ``built`` is the step's ``dataset_dict``, once it runs."""
     given = with_defaults(type(step), step.kwargs)
-    trainer = step if isinstance(step, TorchTrainStep) else given.get("model")
+    is_training = isinstance(step, TorchTrainStep)
+    trainer = step if is_training else given.get("model")
     if not isinstance(trainer, TorchTrainStep):
         return
     training = with_defaults(type(trainer), trainer.kwargs)
     train_split = training.get("train_split")
     ours = _origin(training.get("dataset_dict"), train_split)
-    for name in split_names(given)[trainer is step :]:
+    built_for_training = built.get(str(train_split)) if is_training else None
+    names = split_names(given)
+    for name in names[1:] if is_training else names:
         theirs = _origin(given["dataset_dict"], name)
         steps = [list(steps_in(each.split)) for each in (ours, theirs)]
         if steps[0] == steps[1] and HDF5Step in map(type, steps[0]):  # It has compared its splits.
             continue
-        trained = ours.compared(
-            step, results, built.get(str(train_split)) if trainer is step else None
-        )
+        trained = ours.compared(step, results, built_for_training)
         if trained and (held_out := theirs.compared(step, results, built.get(name))):
             with located(f"the held-out split {name!r}"):
                 refuse_other_meanings(trained, held_out)
-            # Predictions for training rows claim nothing.
-            if "split" not in given and not any(map(_allows_overlap, step.recursive_dependencies)):
+            is_predicting = "split" in given  # Predictions for training rows claim nothing.
+            if not (is_predicting or any(map(_allows_overlap, step.recursive_dependencies))):
                 refuse_shared_rows(trained, held_out)
 
 
