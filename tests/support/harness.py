@@ -44,6 +44,8 @@ def common_environment():
         **os.environ,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONUTF8": "1",
+        # Unbuffered, print() writes word by word, and processes that share a pipe mix their lines.
+        "PYTHONUNBUFFERED": "",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     }
