@@ -95,7 +95,7 @@ class Field:
         kind = next((key for key in _GOES_WITH if key in given), None)
         if kind is None:
             raise InputError(
-                f"a field needs a name, an attr or an origin, or a table's column; got {given!r}."
+                f"a field needs one of the keys name, attr, origin and table; got {given!r}."
             )
         for key in given:
             if key != kind and key not in _GOES_WITH[kind]:

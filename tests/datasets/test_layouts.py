@@ -356,7 +356,7 @@ def test_one_bad_source_is_named(episodes, damage, options, message):
         ({"crop": {"shape": [2]}}, "no field has enough axes"),
         (RAGGED | {"crop": {"shape": [2], "fields": ["t"]}}, "'t' is ragged"),
         ({"fields": {"x": {"nmae": "step"}}}, "field 'x': unknown key 'nmae'. Did you mean 'name'"),
-        ({"fields": {"x": {"dtype": "int8"}}}, "needs a name, an attr or an origin"),
+        ({"fields": {"x": {"dtype": "int8"}}}, "needs one of the keys name, attr"),
         ({"fields": {"x": {"name": "step", "dtype": "flaot"}}}, "got 'flaot'"),
         ({"fields": {"x": {"name": "step", "dtype": "str"}}}, "decodes text, but it holds .*int64"),
         ({"fields": {"x": {"name": "events", "dtype": "f4"}}}, "Choose a column: energy, charge"),
