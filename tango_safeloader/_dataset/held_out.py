@@ -1,6 +1,7 @@
 """Comparing held-out data with the training split, where one step has not made them both."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from tango_safeloader._loader.columnar import columnar_source
 from tango_safeloader._util.errors import InputError
 
 _LONGEST_CURE = 2000  # Characters.
+_WHOLE = re.compile(r"-?\d+")
 
 
 @dataclass
@@ -82,7 +84,8 @@ def _refuse_other_classes(key: str, ours: Table, theirs: Table) -> None:
     """
     lists = [each.figures_of(key) for each in (ours, theirs) if each.sources.fields[key].classes]
     if len(lists) == 1:
-        if any(type(name) is not str and name != number for number, name in enumerate(lists[0])):
+        names = (int(n) if type(n) is str and _WHOLE.fullmatch(n) else n for n in lists[0])
+        if any(type(name) is not str and name != number for number, name in enumerate(names)):
             raise InputError(
                 f"the field {key!r} has classes either here or in training, but not in both, so "
                 f"its numbers differ. Give both classes: {_as_json(lists[0])}."

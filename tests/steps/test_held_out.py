@@ -88,6 +88,35 @@ def test_a_list_in_another_order_and_classes_on_one_side_only():
     assert run("eval", data("ours", y="n"), data("lacks_c", y={"name": "n", "classes": True}))
 
 
+def test_numbers_that_are_listed_as_text():
+    def listed(classes):
+        return data("ours", y={"name": "n", "classes": list(classes)})
+
+    assert cure("classes", "eval", listed("210"), data("lacks_b", y="n")) == ["2", "1", "0"]
+    assert run("eval", listed("012"), data("lacks_b", y="n"))
+
+
+class Name(Step):
+    def run(self, name: str) -> str:
+        return name
+
+
+@pytest.mark.parametrize("key", ["train_split", "validation_split", "test_split"])
+def test_a_split_that_another_step_names(key):
+    names = {"train_split": "a", "validation_split": "b", "test_split": "b"}
+    names[key] = Name(name=names[key])
+    splits = {"a": StepIndexer(data("ours"), "train"), "b": StepIndexer(data("lacks_b"), "train")}
+    test_split = names.pop("test_split")
+    if key == "test_split":
+        model = trained({"splits": splits}, train_split="a")
+        keys = {"model": model, "dataset_dict": {"splits": splits}, "dataloader": {"batch_size": 4}}
+        step = Step.from_params({"type": "safeloader::eval", key: test_split, **keys})
+    else:
+        step = trained({"splits": splits}, **names)
+    with pytest.raises(InputError, match="the class 1 is 'c', but it was 'b' in training"):
+        step.result(LocalWorkspace("workspace"))
+
+
 @pytest.mark.parametrize("kind", ["validation", "eval", "predict"])
 def test_other_statistics(kind):
     ours = data("ours", NORMALIZED)

@@ -8,7 +8,6 @@ from tango.step import Step, StepIndexer, WithUnresolvedSteps
 
 from tango_safeloader._dataset.held_out import Compared, refuse_other_meanings, refuse_shared_rows
 from tango_safeloader._steps.arguments import is_pending, steps_in
-from tango_safeloader._steps.base import with_defaults
 from tango_safeloader._steps.hdf5.hdf5_step import HDF5Step
 from tango_safeloader._steps.known_results import Results
 from tango_safeloader._steps.storing.map_step import MapStep
@@ -39,17 +38,16 @@ class _Origin(NamedTuple):
 
 def check_held_out(step: Step[Any], results: Results, built: Mapping[str, Any]) -> None:
     """For train, eval and predict. ``built`` is the step's ``dataset_dict``, once it runs."""
-    given = with_defaults(type(step), step.kwargs)
-    is_training = isinstance(step, TorchTrainStep)
+    given = _with_split_names(step, results)
+    is_training, is_predicting = isinstance(step, TorchTrainStep), "split" in given
     trainer = step if is_training else given.get("model")
     if not isinstance(trainer, TorchTrainStep):
         return
-    training = with_defaults(type(trainer), trainer.kwargs)
+    training = _with_split_names(trainer, results)
     train_split = training.get("train_split")
     ours = _origin(training.get("dataset_dict"), train_split)
     built_for_training = built.get(str(train_split)) if is_training else None
-    names = split_names(given)
-    for name in names[1:] if is_training else names:
+    for name in split_names(given | {"train_split": None}):
         theirs = _origin(given["dataset_dict"], name)
         steps = [list(steps_in(each.split)) for each in (ours, theirs)]
         if steps[0] == steps[1] and HDF5Step in map(type, steps[0]):  # It has compared its splits.
@@ -58,9 +56,15 @@ def check_held_out(step: Step[Any], results: Results, built: Mapping[str, Any]) 
         if trained and (held_out := theirs.compared(step, results, built.get(name))):
             with located(f"the held-out split {name!r}"):
                 refuse_other_meanings(trained, held_out)
-            is_predicting = "split" in given  # Predictions for training rows claim nothing.
+            # Predictions for training rows claim nothing.
             if not (is_predicting or any(map(_allows_overlap, step.recursive_dependencies))):
                 refuse_shared_rows(trained, held_out)
+
+
+def _with_split_names(step: Step[Any], results: Results) -> dict[str, Any]:
+    """The step's arguments, with the names of splits that other steps have given."""
+    arguments = step.kwargs.items()
+    return {k: results.fill_in(v, step) if k.endswith("split") else v for k, v in arguments}
 
 
 def _origin(splits: Any, name: Any, is_mapped: bool = False) -> _Origin:
