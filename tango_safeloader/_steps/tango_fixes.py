@@ -1,16 +1,14 @@
-"""Faults in Tango 1.3.2. Two are in how it records a step's environment.
+"""Mends four faults in Tango 1.3.2.
 
 1. It lists packages with ``pkg_resources``, which setuptools no longer has, and logs a traceback
    for every new step.
 2. It crashes in a git repository that has no commit, or no remote named ``origin``.
+3. It stores and logs each step's config and the git remote's URL, credentials and all.
+4. Under ``-j``, it takes an uncached step, such as ``safeloader::hdf5``, to be ready at once. What
+   needs that step then starts while the steps before it are running, and fails or runs them again.
 
-Both functions are the default factories of a dataclass, which holds them directly. Replacing them
-by name would do nothing, so the constructor is given the two values instead.
-
-Tango also stores and logs each step's config and the git remote's URL, credentials and all.
-
-Under ``-j``, it takes an uncached step, such as ``safeloader::hdf5``, to be ready at once. What
-needs that step then starts while the steps before it are running, and fails or runs them again.
+The first two are in the default factories of a dataclass, which holds them directly. Replacing
+them by name would do nothing, so the constructor is given the two values instead.
 """
 
 import functools
@@ -51,7 +49,7 @@ def _waiting_behind_uncached_steps(stock: Any) -> Any:
 def _without_credentials(stock: Any) -> Any:
     def new_from_step(cls: Any, step: Any, **kwargs: Any) -> StepInfo:
         info = stock.__func__(cls, step, **kwargs)
-        if type(step).__module__.startswith("tango_safeloader."):
+        if any(base.__module__.startswith("tango_safeloader.") for base in type(step).__mro__):
             info.config = scrubbed(info.config)
         return info
 
