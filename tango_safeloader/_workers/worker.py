@@ -74,7 +74,10 @@ class Worker:
         """The calls that the worker is in, innermost first, each on a line that it begins."""
         if TRACE_SIGNAL is not None and self.is_alive():
             os.kill(self.pid, TRACE_SIGNAL)
-            time.sleep(0.2)
+            for _ in range(10):  # On a busy machine, it may have to wait for a CPU.
+                time.sleep(0.2)
+                if self.batch_buffer.crash_trace():
+                    break
         return self.batch_buffer.crash_trace().rpartition("Stack (most recent call first):")[2]
 
     def hang_error(self) -> ForkTrouble:

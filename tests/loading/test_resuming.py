@@ -3,12 +3,12 @@ import itertools
 import json
 import pickle
 import random
-import time
 
 import numpy as np
 import pytest
 import torch
 import toy
+from harness import wait_until
 from torch.utils import data
 from torchdata.stateful_dataloader import sampler as torchdata_samplers
 from torchdata.stateful_dataloader.stateful import Stateful
@@ -199,13 +199,17 @@ def test_a_resumed_loader_can_be_saved_and_resumed_at_each_batch(name):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="torch has had in_order since 2.6")
-def test_batches_that_came_out_of_order_are_not_repeated():
+def test_batches_that_came_out_of_order_are_not_repeated(tmp_path):
     def make(**options):
-        dataset = toy.Calls(lambda index: time.sleep(0.5 * (index == 0)) or index, 12)
-        return SafeDataLoader(dataset, **options)
+        def item(index):
+            wait_until(lambda: index or (tmp_path / "go").exists())
+            return index
 
-    loader = make(num_workers=2, in_order=False)
-    first = [batch.item() for batch in itertools.islice(loader, 3)]
+        return SafeDataLoader(toy.Calls(item, 12), **options)
+
+    batches = iter(loader := make(num_workers=2, in_order=False))
+    first = [batch.item() for batch in itertools.islice(batches, 3)]
+    (tmp_path / "go").touch()
     assert 0 not in first
     (resumed := make()).load_state_dict(loader.state_dict())
     assert sorted(first + [batch.item() for batch in resumed]) == list(range(12))

@@ -1,5 +1,6 @@
 """safeloader::eval, datasets written inline, and the line about waiting."""
 
+import gc
 import inspect
 import itertools
 import logging
@@ -256,7 +257,8 @@ def test_one_line_gives_the_share_of_time_spent_waiting(tmp_path, caplog):
     share, text = line("slow data", toy.Calls(slowly, 20), Mean())
     assert share > 50
     assert text.endswith("batches.")  # It lasted only moments.
-    share, text = line("slow model", NUMBERS[:10], Mean(seconds=0.1))
+    gc.collect()  # A full collection while a batch is fetched would count as waiting.
+    share, text = line("slow model", NUMBERS[:10], Mean(seconds=0.2))
     assert share < 25
     assert text.endswith("batches.")
 

@@ -19,3 +19,4 @@ def as_on_a_mount(tmp_path, monkeypatch):
     """Files are read by position, and ahead, though they are on the local disk."""
     monkeypatch.setitem(machine._local_devices, os.stat(tmp_path).st_dev, False)
     monkeypatch.setattr(pace, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(pace, "_TRIAL_EVERY", float("inf"))  # A trial read is not made ahead.

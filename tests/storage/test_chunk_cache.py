@@ -17,6 +17,7 @@ import torch
 
 from tango_safeloader import BlockShuffleSampler, HDF5Dataset, SafeDataLoader
 from tango_safeloader._hdf5.chunks.cache import cache_for
+from tango_safeloader._hdf5.io import arenas
 from tango_safeloader._util import machine, shared_memory
 
 fcntl = pytest.importorskip("fcntl")
@@ -73,7 +74,8 @@ def memory_held(arena):
     ],
 )
 @pytest.mark.slow
-def test_each_chunk_is_decoded_once(tmp_path, chunks, workers, start_method):
+def test_each_chunk_is_decoded_once(tmp_path, monkeypatch, chunks, workers, start_method):
+    monkeypatch.setattr(arenas, "_PATIENCE_SECONDS", 30)  # A busy machine may stall a worker.
     dataset = make(tmp_path, chunks)
     for _ in range(1 if start_method == "spawn" else 2):
         read_epoch(dataset, num_workers=workers, start_method=start_method)

@@ -230,6 +230,7 @@ def test_a_local_file_is_mapped_only_once_it_is_cached(folder):
 
 def test_storage_that_is_no_longer_read_does_not_count_as_slow_for_good(monkeypatch):
     monkeypatch.setattr(pace, "slow", set())
+    monkeypatch.setattr(pace, "_TRIAL_EVERY", float("inf"))
     Pace(is_slow=True)
     assert len(list(SafeDataLoader(range(2)))) == 2 and pace.slow
     monkeypatch.setattr(pace, "_TRIAL_EVERY", 0)

@@ -282,7 +282,7 @@ def test_nothing_of_ours_is_open_to_other_users():
     dataset = toy.Calls(lambda index: torch.ones(100_000), array=np.ones(100_000))
     listening_before = {c.fd for c in psutil.Process().net_connections("all")}
     batches = iter(SafeDataLoader(dataset, num_workers=2, start_method="forkserver"))
-    next(batches)
+    next(batches), next(batches)  # One from each worker, so that both have started.
     server, segments = fork_server(), 0
     for process in (psutil.Process(), server, *server.children()):
         sockets = process.net_connections("all")

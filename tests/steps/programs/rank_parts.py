@@ -8,6 +8,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from harness import wait_until
 from tango import Step
 from tango.common import DatasetDict
 from tango.integrations.torch import Model, StopEarly, TrainCallback
@@ -46,8 +47,10 @@ class Mishap(TrainCallback):
             pathlib.Path("stalled").touch()
             time.sleep(600)
         elif what == "tell":  # As a scheduler that signals only the command.
+            told, stock = [], signal.getsignal(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, lambda *arguments: told.append(stock(*arguments)))
             os.kill(multiprocessing.parent_process().pid, signal.SIGUSR1)
-            time.sleep(1)
+            wait_until(lambda: told, seconds=60)
         elif what in ("error", "stop"):
             raise StopEarly if what == "stop" else KeyError("of the user's")
         else:
