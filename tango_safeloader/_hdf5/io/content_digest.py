@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,9 @@ def content_digest(path: str, progress: Callable[[int], Any] = int) -> str:
     return digest.hexdigest()
 
 
-def remembered(question: str, find_out: Callable[[], Any]) -> Any:
-    """What ``find_out`` gave, as JSON, when this question was last asked."""
+def remembered(question: str, paths: Iterable[str], find_out: Callable[[], Any]) -> Any:
+    """What ``find_out`` gave, as JSON, when this was last asked of the files as they are now."""
+    question += repr([(path, _version(os.stat(path))) for path in paths])
     with suppress(OSError, ValueError):
         return json.loads(_record(question).read_text())
     _write(_record(question), json.dumps(answer := find_out()))

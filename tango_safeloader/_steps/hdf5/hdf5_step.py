@@ -239,7 +239,12 @@ def _named_files(given: Mapping[str, Any]) -> list[str]:
 
 
 def _statistics(tables: dict[str, Any], step_id: str | None, pinned: Pinned) -> dict[str, Any]:
-    """They are remembered between runs, which would otherwise each read all the training rows."""
+    """They are remembered between runs, which would otherwise each read all the training rows.
+
+    The step's id alone does not say what they are of: ``check`` makes one up, and a config may.
+    """
     if not (step_id and keys_to_measure(next(iter(tables.values())).sources.fields)):
         return measure(tables)
-    return remembered(f"statistics of {step_id} {pinned.stats}", partial(measure, tables))
+    local = [file for file in pinned.stats if not is_url(file)]
+    question = f"statistics of {step_id} {pinned.identity()}"
+    return remembered(question, local, partial(measure, tables))
