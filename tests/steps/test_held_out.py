@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from harness import ref
 from tango import Step
 from tango.step import StepIndexer
 from tango.workspaces import LocalWorkspace
@@ -153,25 +155,51 @@ def test_a_model_is_not_evaluated_on_rows_that_it_was_trained_on():
     assert run("predict", first, second, "validation")
 
 
+@pytest.mark.parametrize("kind", ["validation", "eval"])
+def test_the_training_split_under_another_name(kind):
+    def renamed(step):
+        if kind == "validation":
+            return run(kind, step, step)
+        return run(kind, step, {"splits": {"test": StepIndexer(step, "train")}}, "test")
+
+    with pytest.raises(InputError, match="is the training split under another name"):
+        renamed(data("ours"))
+    assert renamed(data("ours", allow_overlap=True))
+
+
 def test_predictions_for_mapped_data_name_the_classes():
     with h5py.File(run("predict", data("ours"), mapped(data("ours")))) as file:
         assert json.loads(file.attrs["metadata"]) == {"classes": {"y": ["a", "b", "c"]}}
 
 
-def test_check_finds_it_before_any_training():
+def refusal_of_check(other, **keys):
+    """For a model that is trained on ours.h5, and evaluated on another file with the same keys."""
+
     def site(name):
-        path = str(Path(f"{name}.h5").absolute())
-        return {"type": "safeloader::hdf5", "path": path, "fields": {"x": "x", "y": CLASSES}}
+        return {"type": "safeloader::hdf5", "path": str(Path(f"{name}.h5").absolute()), **keys}
 
-    def ref(name):
-        return {"type": "ref", "ref": name}
-
-    keys = {"model": ref("train"), "test_split": "train", "dataloader": {"batch_size": 4}}
-    steps = {"ours": site("ours"), "theirs": site("lacks_b")}
+    held_out = {"model": ref("train"), "test_split": "train", "dataloader": {"batch_size": 4}}
+    steps = {"ours": site("ours"), "theirs": site(other)}
     steps["train"] = {**TRAINING, "dataset_dict": ref("ours")}
-    steps["eval"] = {"type": "safeloader::eval", "dataset_dict": ref("theirs"), **keys}
+    steps["eval"] = {"type": "safeloader::eval", "dataset_dict": ref("theirs"), **held_out}
     Path("sites.json").write_text(json.dumps({"steps": steps}))
     command = [sys.executable, "-m", "tango_safeloader", "check", "sites.json"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert done.returncode == 1
-    assert "the class 1 is 'c', but it was 'b' in training" in done.stdout
+    return done.stdout
+
+
+def test_check_finds_it_before_any_training():
+    output = refusal_of_check("lacks_b", fields={"x": "x", "y": CLASSES})
+    assert "the class 1 is 'c', but it was 'b' in training" in output
+
+
+def test_check_gives_the_figures_of_this_config_and_this_file():
+    fields, fewer = {"x": NORMALIZED, "y": CLASSES}, {"name": "x", "max": 6}
+    assert '{"mean": 5.5,' in refusal_of_check("lacks_c", fields=fields)
+    assert '{"mean": 3.0,' in refusal_of_check("lacks_c", fields=fields, where=fewer)
+    before = os.stat("ours.h5")
+    with h5py.File("ours.h5", "a") as file:
+        file["x"][:] += 1
+    os.utime("ours.h5", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert '{"mean": 6.5,' in refusal_of_check("lacks_c", fields=fields)

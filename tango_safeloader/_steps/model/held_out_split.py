@@ -7,6 +7,7 @@ from tango.integrations.torch import TorchTrainStep
 from tango.step import Step, StepIndexer, WithUnresolvedSteps
 
 from tango_safeloader._dataset.held_out import Compared, refuse_other_meanings, refuse_shared_rows
+from tango_safeloader._dataset.splitting.overlap import ALLOW
 from tango_safeloader._steps.arguments import is_pending, steps_in
 from tango_safeloader._steps.hdf5.hdf5_step import HDF5Step
 from tango_safeloader._steps.known_results import Results
@@ -23,6 +24,11 @@ class _Origin(NamedTuple):
     split: Any
     """A dataset, a reference to one, or ``None`` if the config does not show it."""
     is_mapped: bool
+
+    @property
+    def key(self) -> Any:
+        """Its name in the step that made it."""
+        return getattr(self.split, "key", None)
 
     def compared(self, step: Step[Any], results: Results, built: Any) -> Compared | None:
         """``built`` is the split itself, if it is at hand. Only ``safeloader::hdf5`` is run."""
@@ -47,17 +53,24 @@ def check_held_out(step: Step[Any], results: Results, built: Mapping[str, Any]) 
     train_split = training.get("train_split")
     ours = _origin(training.get("dataset_dict"), train_split)
     built_for_training = built.get(str(train_split)) if is_training else None
+    # Predictions for training rows claim nothing.
+    may_overlap = is_predicting or any(map(_allows_overlap, step.recursive_dependencies))
     for name in split_names(given | {"train_split": None}):
         theirs = _origin(given["dataset_dict"], name)
         steps = [list(steps_in(each.split)) for each in (ours, theirs)]
         if steps[0] == steps[1] and HDF5Step in map(type, steps[0]):  # It has compared its splits.
+            is_renamed = name not in (ours.key, train_split)
+            if ours.key and ours.key == theirs.key and is_renamed and not may_overlap:
+                raise InputError(
+                    f"the held-out split {name!r} is the training split under another name. "
+                    f"Mend its reference. {ALLOW}"
+                )
             continue
         trained = ours.compared(step, results, built_for_training)
         if trained and (held_out := theirs.compared(step, results, built.get(name))):
             with located(f"the held-out split {name!r}"):
                 refuse_other_meanings(trained, held_out)
-            # Predictions for training rows claim nothing.
-            if not (is_predicting or any(map(_allows_overlap, step.recursive_dependencies))):
+            if not may_overlap:
                 refuse_shared_rows(trained, held_out)
 
 
