@@ -61,8 +61,12 @@ def rows_file(tmp_path):
 
 
 def resources():
+    """Without the fork server and its socket, which the first test to need them leaves for all."""
+    from tango_safeloader._workers.start.clean.server_client import _server
+
     me = psutil.Process()
     held = {"workers": set(), "descriptors": me.num_fds() if os.name == "posix" else 0}
+    held["descriptors"] -= _server._control is not None
     for child in me.children(recursive=True):
         try:
             command = " ".join(child.cmdline())
