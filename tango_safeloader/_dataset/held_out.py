@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tango_safeloader._dataset.choosing.matching import label
+from tango_safeloader._dataset.choosing.matching import label, shown
 from tango_safeloader._dataset.dataset import HDF5Dataset
 from tango_safeloader._dataset.splitting import overlap
 from tango_safeloader._dataset.table import Table
@@ -86,9 +86,11 @@ def _refuse_other_classes(key: str, ours: Table, theirs: Table) -> None:
     if len(lists) == 1:
         names = (int(n) if type(n) is str and _WHOLE.fullmatch(n) else n for n in lists[0])
         if any(type(name) is not str and name != number for number, name in enumerate(names)):
+            cure = f"give that field classes: {_as_json(lists[0])}"
             raise InputError(
                 f"the field {key!r} has classes either here or in training, but not in both, so "
-                f"its numbers differ. Give both classes: {_as_json(lists[0])}."
+                "its numbers differ. Where this data is made, "
+                f"{cure if ours.sources.fields[key].classes else 'leave out its classes'}."
             )
         return
     known, own = (list(map(label, each)) for each in lists)
@@ -96,9 +98,12 @@ def _refuse_other_classes(key: str, ours: Table, theirs: Table) -> None:
     if differing and not set(known).isdisjoint(own):
         number, before, now = differing[0]
         both = list({label(each): each for each in (*lists[0], *lists[1])}.values())
+        unseen = sorted(set(own) - set(known))
         raise InputError(
             f"in the field {key!r}, the class {number} is {now!r}, but it was {before!r} in "
             f"training. Where this data is made, give that field classes: {_as_json(both)}."
+            + f" Training has no {shown(unseen)}: to leave those out, use where."
+            * bool(unseen)
         )
 
 

@@ -85,9 +85,16 @@ def test_classes_that_get_other_numbers(kind, through):
 def test_a_list_in_another_order_and_classes_on_one_side_only():
     with pytest.raises(InputError, match="the class 0 is 'c', but it was 'a' in training"):
         run("eval", data("ours"), data("lacks_b", y={"name": "y", "classes": list("cba")}))
-    with pytest.raises(InputError, match="not in both"):
+    with pytest.raises(InputError, match=r"not in both.*leave out its classes"):
         run("eval", data("ours", y="n"), data("lacks_b", y={"name": "n", "classes": True}))
     assert run("eval", data("ours", y="n"), data("lacks_c", y={"name": "n", "classes": True}))
+
+
+def test_a_class_that_training_lacks_is_named_and_can_be_left_out():
+    with pytest.raises(InputError, match="Training has no 'b': to leave those out, use where"):
+        run("eval", data("lacks_b"), data("ours"))
+    listed, without = {"name": "y", "classes": list("acb")}, {"name": "y", "none_of": ["b"]}
+    assert run("eval", data("lacks_b"), data("ours", y=listed, where=without))
 
 
 def test_numbers_that_are_listed_as_text():
