@@ -258,7 +258,7 @@ def test_one_line_gives_the_share_of_time_spent_waiting(tmp_path, caplog):
     assert share > 50
     assert text.endswith("batches.")  # It lasted only moments.
     gc.collect()  # A full collection while a batch is fetched would count as waiting.
-    share, text = line("slow model", NUMBERS[:10], Mean(seconds=0.2))
+    share, text = line("slow model", NUMBERS[:10], Mean(seconds=0.1))
     assert share < 25
     assert text.endswith("batches.")
 

@@ -113,7 +113,7 @@ def test_failures_and_silence_are_tried_again_and_then_name_the_url(server, monk
     monkeypatch.setattr(http_ranges, "_SILENT_SECONDS", 0.5)
     controls.failures_to_come = 2
     dataset = HDF5Dataset(f"{url}/a.h5", "x")
-    controls.failures_to_come, controls.silences_to_come = 1, 1
+    controls.failures_to_come, controls.silences_to_come = 2, 1
     assert (dataset[100]["x"] == X[100]).all()
     controls.failures_to_come = 100
     with pytest.raises(OSError, match=f"{url}/a.h5, in 4 attempts.*503"):
